@@ -1,0 +1,38 @@
+"""A frozen linear layer with a LoRA update for each trial: x W^T + bias + dropout(x) A^T B^T."""
+
+from torch import Tensor
+
+from vpet_kernels.dispatch import HAS_TRITON, use_triton
+from vpet_kernels.linear import Linear, Packed, linear
+from vpet_kernels.noise import Mask, kept
+
+if HAS_TRITON:
+    from vpet_kernels.triton.lora import fused
+
+
+def reference(
+    x: Tensor,  # [T, M, D]
+    weight: Tensor,  # [O, D]
+    bias: Tensor | None,  # [O]
+    a: Tensor,  # [T, r, D]
+    b: Tensor,  # [T, O, r]
+    mask: Mask | None,  # [T, M, D]
+    packed: Packed | None = None,
+) -> Tensor:
+    # Dropout's scale goes on the rank-r tensor, which is a hundredth the size of x.
+    low = x @ a.mT if mask is None else (x * kept(mask, x.dtype)) @ a.mT / (1 - mask.p)
+    return linear(x, Linear(weight, bias, packed)).baddbmm_(low, b.mT)
+
+
+def lora(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    mask: Mask | None,
+    packed: Packed | None = None,
+) -> Tensor:
+    if use_triton(x.device):
+        return fused(x, weight, bias, a, b, mask)
+    return reference(x, weight, bias, a, b, mask, packed)

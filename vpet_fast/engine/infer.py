@@ -1,0 +1,60 @@
+"""Features and logits of one trained model, a batch at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vpet_fast.engine.feed import Feed
+from vpet_fast.engine.network import Network
+from vpet_fast.tuners import Tuner, Weights
+
+# Tokens in a batch: enough to fill a GPU, and few enough to stay in a CPU's cache.
+GPU_TOKENS = 2**16
+CPU_TOKENS = 2**11
+WORTH_COMPILING = 4096  # images
+FEATURE_BATCH = 4096
+
+
+class Model:
+    """One trial's trainables on a network; folded into its weights where the tuner allows."""
+
+    def __init__(self, network: Network, tuner: Tuner, params: Weights) -> None:
+        merged = tuner.merge(network.backbone, params)
+        self.tuner, self.runtime = tuner, network.runtime
+        self.network, self.hooks = (network, tuner) if merged is None else (network.replaced(merged), _PLAIN)
+        needed = {name: p for name, p in params.items() if merged is None or name.startswith("head.")}
+        self.params = {name: p[None].to(self.runtime.device) for name, p in needed.items()}
+        self.batch = max(1, (GPU_TOKENS if self.runtime.gpu else CPU_TOKENS) // network.arch.tokens)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor, compiled: bool = False) -> tuple[Tensor, Tensor | None]:
+        """uint8 [B, 3, S, S] pixels or [B, D] frozen features -> features, and logits if there is a head."""
+        x = inputs[None].to(self.runtime.device)
+        if x.dtype == torch.uint8:
+            x = self.network.features(x, self.hooks, self.params, compiled=compiled)
+        x = x.float()
+        return x[0], self.network.logits(x, self.tuner, self.params)[0] if self.params else None
+
+    def stream(self, inputs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """The same for any number of inputs, in pieces and on the host."""
+        count, feed = len(inputs), Feed([inputs], self.runtime, reused=False)
+        batch = self.batch if inputs.dtype == np.uint8 else FEATURE_BATCH
+        compiled = self.runtime.compiled and count >= WORTH_COMPILING
+        piece = batch * 32  # reading a result waits for the GPU, so do it rarely
+        for first in range(0, count, piece):
+            outputs = []
+            for start in range(first, min(first + piece, count), batch):
+                # Compiled code has one shape: its last batch repeats the last row.
+                rows = np.arange(start, start + batch if compiled else min(start + batch, count))
+                outputs.append(self(feed(rows.clip(max=count - 1))[1], compiled))
+            features, logits = (
+                None if parts[0] is None else torch.cat(parts)[: count - first].cpu().numpy()
+                for parts in zip(*outputs, strict=True)
+            )
+            assert features is not None
+            yield features, logits
+
+
+_PLAIN = Tuner()

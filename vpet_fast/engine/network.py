@@ -1,0 +1,154 @@
+"""The ViT's forward pass over a stack of T trials. Activations are [T, B, N, D]."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vpet_fast.backbones import ACTIVATIONS, Architecture, Backbone
+from vpet_fast.engine.runtime import Runtime
+from vpet_fast.tuners import Block, Tuner, Weights
+from vpet_kernels import noise
+from vpet_kernels.attention import attention
+from vpet_kernels.linear import Linear, Packed, linear, pack, per_trial
+
+
+def _norm(block: Block, name: str, x: Tensor) -> Tensor:
+    weight, bias, _ = block.layer(name)
+    shape, eps = x.shape[-1:], block.arch.eps
+    if bias is None or weight.ndim == bias.ndim == 1:
+        return F.layer_norm(x, shape, weight, bias, eps)
+    if len(x) == 1:
+        return F.layer_norm(x, shape, weight.flatten(), bias.flatten(), eps)
+    return torch.addcmul(per_trial(bias, x.ndim), F.layer_norm(x, shape, eps=eps), per_trial(weight, x.ndim))
+
+
+def _open(arch: Architecture, frozen: Weights, params: Weights, dtype: torch.dtype, *rest: object) -> Block:
+    return Block(arch, frozen | {name: p.to(dtype) for name, p in params.items()}, *rest)  # type: ignore[arg-type]
+
+
+def run_stem(pixels: Tensor, arch: Architecture, frozen: Weights, params: Weights) -> Tensor:
+    """uint8 [T, B, 3, S, S] -> tokens."""
+    stem = _open(arch, frozen, params, frozen["pos_embed"].dtype, {})
+    trials, batch, width = *pixels.shape[:2], arch.width
+    patches = pixels.view(trials, batch, 3, arch.grid, arch.patch, arch.grid, arch.patch)
+    patches = patches.permute(0, 1, 3, 5, 2, 4, 6).reshape(trials, batch, arch.grid**2, -1)
+    patches = torch.addcmul(stem["pixel_shift"], patches.float(), stem["pixel_scale"])
+    weight, bias, _ = stem.layer("patch_embed.proj")
+    x = linear(patches.to(weight.dtype), Linear(weight.flatten(-3), bias))
+
+    def tokens(name: str) -> Tensor:
+        return stem[name].view(-1, 1, stem[name].shape[-2], width).expand(trials, batch, -1, -1)
+
+    prefix = [tokens(name) for name in ("cls_token", "reg_token") if name in frozen]
+    if frozen["pos_embed"].shape[1] == arch.tokens:
+        x = torch.cat([*prefix, x], 2) + tokens("pos_embed")
+    else:  # only the patches have positions
+        x = torch.cat([*prefix, x + tokens("pos_embed")], 2)
+    return _norm(stem, "norm_pre", x) if "norm_pre.weight" in frozen else x
+
+
+def run_block(
+    x: Tensor,
+    arch: Architecture,
+    tuner: Tuner,
+    frozen: Weights,
+    params: Weights,
+    packed: dict[str, Packed],
+    key: Tensor | None,
+    drop_path: Tensor | None,
+    last: bool,
+) -> Tensor:
+    block = _open(arch, frozen, params, x.dtype, packed, key, drop_path)
+    x = tuner.enter(block, x)
+    normed = _norm(block, "norm1", x)
+    qkv = tuner.linear(block, "attn.qkv", normed)
+    mixed = attention(qkv.flatten(0, 1), arch.heads, last).unflatten(0, x.shape[:2])
+    keep = 1 if last else arch.tokens  # after the last attention, only the class token matters
+    if keep < x.shape[2]:
+        x, normed, mixed = x[:, :, :keep], normed[:, :, :keep], mixed[:, :, :keep].contiguous()
+    out = block.add_branch(x, tuner.linear(block, "attn.proj", mixed), "ls1")
+    x = tuner.beside_attention(block, x, normed, out)
+    normed = _norm(block, "norm2", x)
+    hidden = ACTIVATIONS[arch.activation](tuner.linear(block, "mlp.fc1", normed))
+    out = block.add_branch(x, tuner.linear(block, "mlp.fc2", hidden), "ls2")
+    return tuner.beside_mlp(block, x, normed, out)
+
+
+def _split(weights: Weights, depth: int) -> tuple[Weights, list[Weights]]:
+    """Those outside the blocks, and each block's under their local names."""
+    outer: Weights = {}
+    blocks: list[Weights] = [{} for _ in range(depth)]
+    for name, weight in weights.items():
+        if name.startswith("blocks."):
+            _, index, local = name.split(".", 2)
+            blocks[int(index)][local] = weight
+        elif name.startswith("shared."):
+            for block in blocks:
+                block[name] = weight
+        else:
+            outer[name] = weight
+    return outer, blocks
+
+
+class Network:
+    """A backbone on a device, in the compute precision. Trainables are arguments, never attributes."""
+
+    def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
+        self.backbone, self.arch, self.runtime = backbone, backbone.arch, runtime
+        mean, std = torch.tensor([self.arch.mean, self.arch.std]).repeat_interleave(self.arch.patch**2, 1)
+        self.outer = {"pixel_scale": 1 / (255 * std), "pixel_shift": -mean / std}
+        self.outer = {name: value.to(runtime.device) for name, value in self.outer.items()}
+        self.blocks: list[Weights] = [{} for _ in range(self.arch.depth)]
+        self.packed: list[dict[str, Packed]] = [{} for _ in range(self.arch.depth)]
+        self._put(backbone.state)
+
+    def _put(self, state: Weights) -> None:
+        device, dtype = self.runtime.device, self.runtime.dtype
+        # The final norm is one token an image: it and the head run in float32.
+        state = {n: w.to(device, torch.float32 if n.startswith("norm.") else dtype) for n, w in state.items()}
+        outer, blocks = _split(state, self.arch.depth)
+        self.outer = self.outer | outer
+        self.blocks = [old | new for old, new in zip(self.blocks, blocks, strict=True)]
+        self.packed = [
+            old | {n.removesuffix(".weight"): p for n, w in new.items() if w.ndim == 2 and (p := pack(w))}
+            for old, new in zip(self.packed, blocks, strict=True)
+        ]
+
+    def replaced(self, state: Weights) -> "Network":
+        """This network with some frozen weights changed; the others are shared."""
+        network = copy.copy(self)
+        network._put(state)
+        return network
+
+    def features(
+        self,
+        pixels: Tensor,  # uint8 [T, B, 3, S, S]
+        tuner: Tuner,
+        params: Weights,  # [T, ...] each
+        keys: Tensor | None = None,  # [depth + 1, T], from `draw_keys`; None at inference
+        drop_path: Tensor | None = None,  # [depth, T]
+        compiled: bool = False,
+    ) -> Tensor:
+        """The class token after the final norm: float32 [T, B, D]."""
+        outer, blocks = _split(params, self.arch.depth)
+        outer = {name: p for name, p in outer.items() if name in self.outer}
+        stem, block = (self.runtime.compile(f) if compiled else f for f in (run_stem, run_block))
+        x = stem(pixels, self.arch, self.outer, outer)
+        if compiled and torch.is_grad_enabled() and blocks[0] and not x.requires_grad:
+            x = x.requires_grad_()  # one spare product, so that the first block needs no compilation of its own
+        for i, frozen in enumerate(self.blocks):
+            last = i == self.arch.depth - 1  # mostly one token an image: not worth compiling
+            packed = {n: p for n, p in self.packed[i].items() if f"{n}.weight" not in blocks[i]}
+            key, rate = (None if values is None else values[i] for values in (keys, drop_path))
+            x = (run_block if last else block)(x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last)
+        return _norm(Block(self.arch, self.outer | outer, {}), "norm", x[:, :, 0].float())
+
+    def logits(self, features: Tensor, tuner: Tuner, params: Weights, keys: Tensor | None = None) -> Tensor:
+        return tuner.head(Block(self.arch, params, {}, None if keys is None else keys[-1]), features)
+
+
+def draw_keys(seeds: Tensor, step: Tensor, depth: int) -> Tensor:
+    """[T] seeds -> [depth + 2, T]: a step's key for its images, then one for each block and the head."""
+    return noise.bits(noise.fold(seeds, step), depth + 2).T.contiguous()

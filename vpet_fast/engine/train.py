@@ -1,0 +1,179 @@
+"""The one training loop: T trials at once over one frozen backbone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vpet_fast.data.augment import augment
+from vpet_fast.engine.feed import Feed, shuffled
+from vpet_fast.engine.network import Network, draw_keys
+from vpet_fast.engine.optimizer import StackOptimizer
+from vpet_fast.engine.runtime import Graphed
+from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
+from vpet_fast.spec import Trial
+from vpet_fast.tuners import TUNERS, Weights
+from vpet_kernels import noise
+
+
+class Data(NamedTuple):
+    """Inputs are uint8 [N, 3, S, S] pixels, or for a probe [N, D] frozen features."""
+
+    labeled: np.ndarray
+    targets: np.ndarray  # [N] labels or [N, C] probabilities
+    classes: int
+    unlabeled: np.ndarray | None = None
+
+
+def stack_key(trial: Trial) -> tuple[object, ...]:
+    """Equal for trials that can share a stack."""
+    views = tuple((view.source, view.grad) for view in OBJECTIVES[trial.objective].views(trial).values())
+    return replace(trial, lr=0.0, rank=None, drop_path=0.0, augment="", seed=0), views
+
+
+def stack_depth(network: Network, trial: Trial, count: int) -> int:
+    """How many of `count` trials like this one to train at once, in stacks of one size if possible."""
+    runtime, arch, kind = network.runtime, network.arch, TUNERS[trial.peft].kind
+    views = OBJECTIVES[trial.objective].views(trial).values()
+    rows = trial.batch * arch.tokens * sum(view.grad for view in views)
+    # A block saves 9 D and the MLP's hidden layer for each token; training its weights saves their inputs too.
+    saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
+    if kind == "full":
+        saved = 1.5 * saved + 20 * sum(weight.numel() for weight in network.backbone.state.values())
+    # Two cores are busy with a few thousand rows; beyond that a stack only falls out of the CPU's cache.
+    useful = count if runtime.gpu or kind == "probe" else 1024 * torch.get_num_threads() // rows
+    fits = count if kind == "probe" else int(0.7 * runtime.free_memory() / saved)
+    return math.ceil(count / math.ceil(count / max(1, min(useful, fits))))
+
+
+def _stack(rows: Sequence[Weights], device: torch.device) -> Weights:
+    """Each trial's tensors along a new first axis, padded with zeros to the largest rank."""
+    stacked = {}
+    for name, first in rows[0].items():
+        shape = [max(sizes) for sizes in zip(*(row[name].shape for row in rows), strict=True)]
+        stacked[name] = first.new_zeros([len(rows), *shape])
+        for t, row in enumerate(rows):
+            _corner(stacked[name][t], row[name].shape).copy_(row[name])
+    return {name: value.to(device) for name, value in stacked.items()}
+
+
+def _corner(padded: Tensor, shape: Sequence[int]) -> Tensor:
+    return padded[tuple(slice(size) for size in shape)]
+
+
+class Trainer:
+    """Every random draw depends on a trial's seed and the step, never on its place in the stack.
+
+    Trials of one seed therefore see the same images, and each distinct view is augmented once.
+    """
+
+    def __init__(self, network: Network, trials: Sequence[Trial], data: Data) -> None:
+        assert len({stack_key(trial) for trial in trials}) == 1
+        self.network, self.runtime, self.trials, self.data = network, network.runtime, trials, data
+        self.tuner, self.objective = TUNERS[trials[0].peft], OBJECTIVES[trials[0].objective]
+        device, arch = self.runtime.device, network.arch
+        sizes = Sizes(data.classes, arch.width, 0 if data.unlabeled is None else len(data.unlabeled))
+
+        starts = []
+        for trial in trials:
+            rng = torch.Generator().manual_seed(trial.seed)
+            start = self.tuner.init(network.backbone, trial.rank or self.tuner.rank or 0, rng)
+            start |= self.tuner.init_head(arch.width, data.classes, rng)
+            starts.append(start | self.objective.init_params(sizes))
+        self.shapes = [{name: p.shape for name, p in start.items()} for start in starts]
+        self.params = {name: p.requires_grad_() for name, p in _stack(starts, device).items()}
+        self.state = _stack([self.objective.init_state(sizes) for _ in trials], device)
+        self.optimizer = StackOptimizer(self.params, trials, self.objective.optimizer, self.runtime)
+        self.losses = torch.zeros(len(trials), trials[0].steps, device=device)
+        self.done = 0
+        self.step = torch.zeros(1, dtype=torch.int64, device=device)  # `done`, on the device
+
+        self.views = [self.objective.views(trial) for trial in trials]
+        self.seeds = sorted({trial.seed for trial in trials})
+        self.trial_seeds = torch.tensor([trial.seed for trial in trials], device=device)
+        self.seed_of = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=device)
+        rates = torch.outer(torch.linspace(0, 1, arch.depth), torch.tensor([t.drop_path for t in trials]))
+        self.drop_path = rates.to(device) if rates.any() else None
+        self.feeds = {"labeled": Feed([data.labeled, data.targets], self.runtime)}
+        if data.unlabeled is not None:
+            self.feeds["unlabeled"] = Feed([data.unlabeled], self.runtime)
+        self.graphed = Graphed(self.runtime)
+
+    def run(self) -> Iterator[int]:
+        """Trains to the end, giving the count of finished steps after each."""
+        trial = self.trials[0]
+        orders = [
+            [shuffled(len(feed.arrays[0]), trial.batch, (seed, source), self.done) for seed in self.seeds]
+            for source, feed in enumerate(self.feeds.values())
+        ]
+        self.step.fill_(self.done)
+        while self.done < trial.steps:
+            inputs = []
+            for feed, order in zip(self.feeds.values(), orders, strict=True):
+                inputs += feed(np.stack([next(rows) for rows in order]))
+            with torch.enable_grad():
+                self.graphed(self._step, *inputs)
+            self.done += 1
+            yield self.done
+
+    def _view(self, name: str, images: Tensor, keys: Tensor) -> Tensor:
+        """[seeds, B, ...] inputs -> [T, B, ...], as each trial augments them."""
+        made: dict[tuple[int, str], Tensor] = {}
+        wanted = [(trial.seed, views[name].augment) for trial, views in zip(self.trials, self.views, strict=True)]
+        for t, (seed, kind) in enumerate(wanted):
+            if (seed, kind) not in made:
+                view = images[self.seeds.index(seed)]
+                if view.dtype == torch.uint8:
+                    view = self.runtime.compile(augment)(view, keys[t], kind, self.trials[0].flip)
+                made[seed, kind] = view
+        return torch.stack([made[pair] for pair in wanted])
+
+    def _step(self, rows: Tensor, images: Tensor, targets: Tensor, *unlabeled: Tensor) -> None:
+        network, views, batch = self.network, self.views[0], self.trials[0].batch
+        sources = {"labeled": (rows, images), "unlabeled": unlabeled}
+        keys = self.runtime.compile(draw_keys)(self.trial_seeds, self.step, network.arch.depth)
+        image_keys = dict(zip(views, self.runtime.compile(noise.bits)(keys[0], len(views)).T, strict=True))
+        batches = {}
+        for grad in (False, True):  # all views of a kind go through the backbone together
+            names = [name for name, view in views.items() if view.grad == grad]
+            if not names:
+                continue
+            x = torch.cat([self._view(n, sources[views[n].source][1], image_keys[n]) for n in names], 1)
+            dropout, drop_path = (keys[1:], self.drop_path) if grad else (None, None)
+            with torch.set_grad_enabled(grad):
+                if x.dtype == torch.uint8:
+                    x = network.features(x, self.tuner, self.params, dropout, drop_path, self.runtime.compiled)
+                features = x.float()
+                logits = network.logits(features, self.tuner, self.params, dropout)
+            for name, *outputs in zip(names, logits.split(batch, 1), features.split(batch, 1), strict=True):
+                source = views[name].source
+                known = targets[self.seed_of] if source == "labeled" else None
+                batches[name] = Batch(outputs[0], outputs[1], sources[source][0][self.seed_of], known)
+        new_epoch = self.step[0] % self.trials[0].epoch_steps == 0
+        losses = self.objective.loss(Step(batches, self.state, self.params, new_epoch))
+        self.optimizer.step(losses, self.step)
+        self.losses.index_copy_(1, self.step, losses.detach()[:, None])
+        self.step += 1
+
+    def _memory(self, t: int) -> Weights:
+        """All of trial t's live tensors, without the padding."""
+        memory = {f"param/{name}": p for name, p in self.optimizer.rows[t].items()} | self.optimizer.memory(t)
+        for name, value in memory.items():
+            if value.ndim:
+                memory[name] = _corner(value, self.shapes[t][name.partition("/")[2]])
+        return memory | {f"state/{name}": value[t] for name, value in self.state.items()} | {"loss": self.losses[t]}
+
+    def save(self, t: int, resumable: bool = False) -> dict[str, np.ndarray]:
+        """Trial t's "param/NAME" and "loss"; if `resumable`, also all that training needs to go on."""
+        wanted = self._memory(t).items()
+        return {n: v.cpu().numpy().copy() for n, v in wanted if resumable or n == "loss" or n.startswith("param/")}
+
+    def load(self, t: int, arrays: dict[str, np.ndarray]) -> None:
+        """Puts back any part of what `save` gave."""
+        memory = self._memory(t)
+        for name, array in arrays.items():
+            memory[name].copy_(torch.tensor(array))
