@@ -3,7 +3,7 @@
 Under random pairing of N points, the overlap n of groups of sizes a and b is hypergeometric:
 
     P(n) = a! b! (N - a)! (N - b)! / (N! n! (a - n)! (b - n)! (N - a - b + n)!)
-    E[MI] = sum over all pairs of groups, and max(1, a + b - N) <= n <= min(a, b), of P(n) n/N log(N n / (a b))
+    E[MI] = sum over pairs of groups and max(1, a + b - N) <= n <= min(a, b) of P(n) n/N log(N n / (a b))
 
 log N! is about 150,000 at N = 17,000 and cancels to a few units, hence float64.
 """
