@@ -42,6 +42,7 @@ def cluster(features: Tensor, k: int, seed: int) -> Tensor:
 
     index = faiss.IndexFlatL2(width)
     if location(features.device) == "gpu":
+        torch.cuda.empty_cache()  # FAISS has an allocator of its own
         resources = faiss.StandardGpuResources()
         resources.setTempMemory(2**28)  # instead of 1.5 GiB
         index = faiss.index_cpu_to_gpu(resources, features.device.index, index)

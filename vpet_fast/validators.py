@@ -37,8 +37,9 @@ def score(
     size = max(1, _GROUP_VALUES // (rows * max(width, logits.shape[2])))
     for start in range(0, len(sound), size):
         group = sound[start : start + size]
-        for name, values in _score_group(features, logits, clusters, group, seed).items():
-            scores[name][group] = values.float()
+        with torch.cuda.device_of(features):  # Triton launches on the current device
+            for name, values in _score_group(features, logits, clusters, group, seed).items():
+                scores[name][group] = values.float()
     return scores
 
 
@@ -118,18 +119,19 @@ def _agreement(table: Tensor, n: int) -> dict[str, Tensor]:
     """[T, C, K] counts of n points -> AMI, ARI, V-Measure and FMI, with scikit-learn's limiting cases."""
     counts = table.sum(2), table.sum(1), table.flatten(1)  # by prediction, by cluster, by both
     h_rows, h_cols, h_cells = (torch.special.entr(c.double() / n).sum(1) for c in counts)
-    # Ordered pairs of points that share a prediction, a cluster, and both.
+    pairs = n * (n - 1)  # ordered; below, those that share a prediction, a cluster, and both
     rows, cols, both = ((c * (c - 1)).sum(1).double() for c in counts)
 
     same = (rows == both) & (cols == both)  # one partition under two names
-    unsplit = (h_rows == 0) | (h_cols == 0)
+    unsplit = (rows == pairs) | (cols == pairs)
     mi = (h_rows + h_cols - h_cells).clamp(min=0).masked_fill(unsplit, 0)
     entropy = (h_rows + h_cols) / 2
     chance_mi = expected_mi(counts[0], counts[1], n).masked_fill(unsplit, 0)
-    chance_pairs = rows * cols / (n * (n - 1))
     return {
         "ami": ((mi - chance_mi) / (entropy - chance_mi)).masked_fill(same, 1),
-        "ari": ((both - chance_pairs) / ((rows + cols) / 2 - chance_pairs)).masked_fill(same, 1),
+        "ari": ((both * pairs - rows * cols) / ((rows + cols) / 2 * pairs - rows * cols)).masked_fill(
+            same, 1
+        ),
         "v_measure": (mi / entropy).masked_fill(same, 1),
         "fmi": (both / (rows * cols).sqrt()).where(both > 0, 0),
     }

@@ -86,7 +86,8 @@ def _per_image(values: Tensor, like: Tensor) -> Tensor:
 
 def _blend(plain: Tensor, pixels: Tensor, magnitude: Tensor) -> Tensor:
     """From `plain` towards `pixels` by a factor of 0.05 to 0.95. With 16 bits of it, float32 is exact."""
-    factor = _per_image((((0.05 + 0.9 * magnitude) * _ONE).round() / _ONE).float(), pixels)
+    fixed = round(0.05 * _ONE) + (round(0.9 * _ONE) * magnitude).round()
+    factor = _per_image(fixed.float() / _ONE, pixels)
     return (pixels * factor + plain * (1 - factor)).to(torch.uint8)
 
 
@@ -114,8 +115,7 @@ def _look_up(pixels: Tensor, op: Tensor, magnitude: Tensor) -> Tensor:
     tables = tables.to(torch.uint8)
     tables = _update(tables, op == BRIGHTNESS, lambda x, m: _blend(0 * x, x, m), levels, magnitude)
     tables = _update(tables, op == CONTRAST, _contrast, levels, pixels, magnitude)
-    tables = _update(tables, op == AUTO_CONTRAST, _auto_contrast, levels, pixels)
-    tables = _update(tables, op == EQUALIZE, _equalize, levels, pixels)
+    tables = _update(tables, (op == AUTO_CONTRAST) | (op == EQUALIZE), _spread, levels, pixels, op)
     return tables.gather(2, pixels.flatten(2).long()).view_as(pixels)
 
 
@@ -125,22 +125,18 @@ def _contrast(levels: Tensor, pixels: Tensor, magnitude: Tensor) -> Tensor:
     return _blend(mean, levels, magnitude)
 
 
-def _auto_contrast(levels: Tensor, pixels: Tensor) -> Tensor:
-    low, high = pixels.amin((2, 3))[..., None], pixels.amax((2, 3))[..., None]
-    return _stretch(levels, (levels - low) * 255, high - low)
-
-
-def _equalize(levels: Tensor, pixels: Tensor) -> Tensor:
+def _spread(levels: Tensor, pixels: Tensor, op: Tensor) -> Tensor:
+    """The tables that come from each channel's histogram. A channel too flat to give a divisor stays."""
     values = pixels.flatten(2).long()
     counts = torch.zeros_like(levels, dtype=torch.int32)
     counts = counts.scatter_add(2, values, counts.new_ones(()).expand_as(values))
+    low = levels.where(counts > 0, 255).amin(2, keepdim=True)
+    high = levels.where(counts > 0, 0).amax(2, keepdim=True)
     darker = counts.cumsum(2) - counts
-    step = (darker * (counts > 0)).amax(2, keepdim=True) // 255  # all but the brightest level, in 255 parts
-    return _stretch(levels, darker + step // 2, step)
-
-
-def _stretch(levels: Tensor, numerator: Tensor, divisor: Tensor) -> Tensor:
-    """The table numerator // divisor, or no change for a channel too flat to give a divisor."""
+    step = darker.gather(2, high) // 255  # all pixels but the brightest, in 255 equal parts
+    equalize = _per_image(op == EQUALIZE, levels)
+    numerator = torch.where(equalize, darker + step // 2, (levels - low) * 255)
+    divisor = torch.where(equalize, step, high - low)
     return (numerator // divisor.clamp(min=1)).clamp(0, 255).where(divisor > 0, levels).to(torch.uint8)
 
 
