@@ -1,0 +1,1 @@
+"""The Triton version of each operation, as `fused`. Importing one of these modules imports Triton."""

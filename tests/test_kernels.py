@@ -1,0 +1,96 @@
+import importlib
+import os
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from vpet_kernels import checks, dispatch, lora
+
+CPU = torch.device("cpu")
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one program may have
+
+needs_triton = pytest.mark.skipif(not dispatch.HAS_TRITON, reason="Triton is not installed")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", checks.TRAINING_OPS)
+def test_reference_equals_float64(name, dtype):
+    result = checks.check(name, CPU, dtype)
+    assert result.path == "reference" and result.ok, result
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float32, 1.001), (torch.bfloat16, 1.05), (torch.float32, torch.nan)]
+)
+def test_check_finds_a_wrong_gradient(monkeypatch, dtype, factor):
+    def wrong(a, **rest):
+        a = a.clone()
+        a.register_hook(lambda grad: grad * factor)
+        return lora.reference(a=a, **rest)
+
+    monkeypatch.setattr(lora, "lora", wrong)
+    result = checks.check("lora", CPU, dtype)
+    assert not result.ok and result.tensor == "d a"
+
+
+@needs_triton
+def test_kernels_run():
+    """In a process of its own, since Triton settles on its interpreter when it is imported."""
+    native = dispatch.use_triton(torch.device("cuda")) and torch.cuda.is_available()
+    cases = Path(__file__).with_name("kernel_cases.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases],
+        env=os.environ | {"TRITON_INTERPRET": "0" if native else "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def jitted_functions():
+    import triton
+
+    import vpet_kernels.triton as package
+
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        yield from (
+            x
+            for x in vars(importlib.import_module(module.name)).values()
+            if isinstance(x, triton.JITFunction)
+        )
+
+
+def compile_and_inspect(capability, names, dtype, size):
+    from kernel_compiler import compiling, resources
+
+    examples = {name: checks.example(name, CPU, dtype, size) for name in names}
+    with compiling(capability) as kernels:
+        for name, arguments in examples.items():
+            checks.evaluate(checks.implementations(name)[0], arguments)
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        assert resources(kernel)["STACK"] == 0, f"{kernel.name} spills registers"
+        assert "tf32" not in kernel.asm["ptx"], kernel.name
+        assert "atomic_rmw fadd" not in kernel.asm["ttir"], f"{kernel.name} is not deterministic"
+    return kernels
+
+
+@needs_triton
+@pytest.mark.parametrize(("capability", "width", "rank"), [(80, 384, 4), (89, 1024, 64), (90, 768, 16)])
+def test_every_kernel_compiles(capability, width, rank):
+    size = checks.REALISTIC._replace(trials=1, rows=2 * 261, width=width, rank=rank)
+    launched = {kernel.src.fn for kernel in compile_and_inspect(capability, checks.OPS, torch.bfloat16, size)}
+    functions = set(jitted_functions())
+    called = {f for f in functions for caller in functions - {f} if f.__name__ in caller.fn.__code__.co_names}
+    assert launched == functions - called
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_other_dtypes_compile(dtype):
+    size = checks.REALISTIC._replace(trials=1, rows=32)
+    assert compile_and_inspect(89, checks.TRAINING_OPS, dtype, size)
