@@ -5,6 +5,7 @@ from vpet_fast.data.catalog import describe_dataset, open_dataset
 from vpet_fast.data.dataset import Dataset
 from vpet_fast.data.decode import MAX_PIXELS, Unreadable, load_image, read_images
 from vpet_fast.data.images import Images
+from vpet_fast.data.inspection import Inspection, inspect_dataset
 from vpet_fast.data.tables import write_csv
 from vpet_fast.data.walk import find_images
 
@@ -14,9 +15,11 @@ __all__ = [
     "Benchmark",
     "Dataset",
     "Images",
+    "Inspection",
     "Unreadable",
     "describe_dataset",
     "find_images",
+    "inspect_dataset",
     "load_image",
     "open_dataset",
     "read_images",

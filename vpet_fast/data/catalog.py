@@ -2,19 +2,23 @@
 
 import difflib
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from vpet_fast.data import benchmark, folders
+from vpet_fast.data import benchmark, folders, hub, lists, shards
 from vpet_fast.data.benchmark import BENCHMARK
 from vpet_fast.data.dataset import Dataset, draw
 from vpet_fast.data.images import Images
 from vpet_fast.data.splits import TRAIN, Splits
+from vpet_fast.data.walk import walk
 from vpet_fast.errors import VPetError
 
 StrPath = str | os.PathLike[str]
+
+DIGITS_SHOTS = 2
 
 
 def open_dataset(
@@ -27,9 +31,7 @@ def open_dataset(
     max_pool: int | None = None,
 ) -> Dataset:
     """Open a named data set, `hf:OWNER/NAME`, a folder or a CSV. Decodes no image."""
-    name = os.fspath(name_or_path)
-    splits = _digits() if name == "digits" else read_path(name, Path(cache_dir))
-    return draw(splits, shots, seed, max_pool)
+    return _open(os.fspath(name_or_path), shots, seed, data_dir, Path(cache_dir), max_pool, download=True)
 
 
 def describe_dataset(
@@ -42,24 +44,76 @@ def describe_dataset(
     max_pool: int | None = None,
 ) -> Dataset:
     """`open_dataset` that never downloads: a benchmark set without `data_dir` is made of placeholders."""
-    name = os.fspath(name_or_path)
-    if name in BENCHMARK and data_dir is None:
-        return draw(benchmark.placeholder(name), shots, seed, max_pool)
-    return open_dataset(
-        name, shots=shots, seed=seed, data_dir=data_dir, cache_dir=cache_dir, max_pool=max_pool
-    )
+    return _open(os.fspath(name_or_path), shots, seed, data_dir, Path(cache_dir), max_pool, download=False)
+
+
+def _open(
+    name: str,
+    shots: int | None,
+    seed: int,
+    data_dir: StrPath | None,
+    cache_dir: Path,
+    max_pool: int | None,
+    download: bool,
+) -> Dataset:
+    if name == "digits":
+        return draw(_digits(), DIGITS_SHOTS if shots is None else shots, seed, max_pool)
+    if name in BENCHMARK:
+        spec = BENCHMARK[name]
+        shots = spec.shots[0] if shots is None else shots
+        root = None if data_dir is None else _local_copy(data_dir, spec.folder, name, spec.repo.split("/")[1])
+        if root and (layout := lists.layout_of(root)):
+            splits = benchmark.from_archive(replace(lists.read_lists(root, layout, cache_dir), name=name))
+            splits = lists.with_authors_labels(splits, root, shots, seed)
+        elif root or download:
+            splits = benchmark.from_hub_copy(_repository(spec.repo, name, root, cache_dir, download))
+        else:
+            splits = benchmark.placeholder(name)
+    elif name.startswith("hf:"):
+        repo = name.removeprefix("hf:")
+        root = None if data_dir is None else _local_copy(data_dir, repo.split("/")[-1])
+        splits = _repository(repo, name, root, cache_dir, download)
+    else:
+        splits = lists.with_authors_labels(read_path(name, cache_dir), _absolute(name), shots, seed)
+    return draw(splits, shots, seed, max_pool)
 
 
 def read_path(name: StrPath, cache_dir: Path) -> Splits:
-    path = Path(name).expanduser().resolve()
+    """A folder of any layout, or a CSV."""
+    path = _absolute(name)
     if path.is_dir():
-        return folders.read_folder(path, cache_dir)
+        layout = lists.layout_of(path)
+        return lists.read_lists(path, layout, cache_dir) if layout else folders.read_folder(path, cache_dir)
     if path.is_file():
         return folders.read_table(path, cache_dir)
     known = ["digits", *BENCHMARK]
     nearest = difflib.get_close_matches(os.fspath(name).lower(), known, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the data sets are {', '.join(known)}"
     raise VPetError(f"{name}: no such data set, folder or CSV file; {hint}")
+
+
+def _absolute(name: StrPath) -> Path:
+    """The folder in which a linked CSV stands, not that of its target, is the one its paths start from."""
+    path = Path(name).expanduser()
+    return path.parent.resolve() / path.name if path.is_file() else Path(os.path.realpath(path))
+
+
+def _local_copy(data_dir: StrPath, *names: str) -> Path:
+    """`data_dir` is a data set's own folder, or holds it, or holds the archive's `vtab` folder."""
+    base = _absolute(data_dir)
+    places = [parent / name for parent in (base / "vtab", base) for name in names]
+    if Path(data_dir).name in names or base.name in names:
+        places.append(base)
+    if (root := next(filter(Path.is_dir, places), None)) is None:
+        raise VPetError(f"{data_dir} has no folder {names[0]} or vtab/{names[0]}")
+    return root
+
+
+def _repository(repo: str, name: str, copy: Path | None, cache_dir: Path, download: bool) -> Splits:
+    if copy is None:
+        return hub.read_hub(repo, name, cache_dir, download)
+    files = [Path(file).relative_to(copy).as_posix() for file in walk(copy)]
+    return shards.read_shards(copy, files, name, f"the copy of {repo} in {copy}", cache_dir)
 
 
 def _digits() -> Splits:
@@ -74,6 +128,5 @@ def _digits() -> Splits:
         images=Images.from_arrays(pixels, "digits"),
         labels=table[:, -1],
         parts=np.full(len(table), TRAIN),
-        shots=2,
         flip=False,
     )

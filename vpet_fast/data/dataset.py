@@ -35,7 +35,6 @@ class Dataset:
 
 def draw(splits: Splits, shots: int | None, seed: int, max_pool: int | None) -> Dataset:
     """Complete the split, choose the labelled images and hide every other label but the test set's."""
-    shots = splits.shots if shots is None else shots
     if len(splits.classes) < 2:
         raise VPetError(f"{splits.name} needs at least 2 classes; it has {some(splits.classes) or 'none'}")
     if shots is not None and shots < 1:
@@ -45,11 +44,18 @@ def draw(splits: Splits, shots: int | None, seed: int, max_pool: int | None) -> 
     if needs_shots(splits):
         if shots is None:
             raise VPetError(
-                f"{splits.name} has no unlabelled images: add some, or pass --shots N to keep N labels a class"
+                f"{splits.name} has no unlabelled images: add some, or keep N labels a class with --shots N"
             )
         splits = _hold_out(splits)
-    train, test, twin_notes = _separate_twins(splits)
-    validation = _validation(splits, train)
+    keep, twin_notes = _separate_twins(splits)
+    train, validation, test = (keep & (splits.parts == part) for part in (TRAIN, VALIDATION, TEST))
+    if not validation.any():
+        validation = _validation_from(splits, train)
+    if validation.sum() < len(splits.classes):
+        raise VPetError(
+            f"{splits.name} gives {validation.sum()} validation images for {len(splits.classes)} classes; "
+            "choosing a model needs at least one a class, so add images"
+        )
 
     random = np.random.default_rng(seed)
     shuffled = random.permutation(np.flatnonzero(train))
@@ -93,9 +99,9 @@ def _hold_out(splits: Splits) -> Splits:
     return replace(splits, parts=parts, source=f"{splits.source}, cut {how}")
 
 
-def _separate_twins(splits: Splits) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
-    """Masks of the training and the test images, such that no file is in both, and what to tell the user."""
-    train, test = splits.parts == TRAIN, splits.parts == TEST
+def _separate_twins(splits: Splits) -> tuple[np.ndarray, tuple[str, ...]]:
+    """[N] bool: the images to keep so that no test image is trained on; and what to tell the user."""
+    keep, test = np.ones(len(splits.images), bool), splits.parts == TEST
     notes = []
     if conflicts := splits.conflicts():
         notes.append(f"Byte-identical images have different labels: {_pairs(conflicts)}.")
@@ -103,36 +109,27 @@ def _separate_twins(splits: Splits) -> tuple[np.ndarray, np.ndarray, tuple[str, 
         outcome = "The published split is kept"
         if not splits.published:
             # A label is worth more than a test image, and a test image more than an unlabelled one.
-            clean_test = test & ~splits.has_twin_in(~test & (splits.labels != UNLABELED))
-            clean_train = train & ~splits.has_twin_in(clean_test)
-            outcome = (
-                f"Left out: {(test ^ clean_test).sum():,} of the test images "
-                f"and {(train ^ clean_train).sum():,} of the unlabelled ones"
-            )
-            train, test = clean_train, clean_test
+            kept_test = test & ~splits.has_twin_in(~test & (splits.labels != UNLABELED))
+            keep = kept_test | (~test & ~splits.has_twin_in(kept_test))
+            outcome = f"Left out: {(test & ~keep).sum():,} test, {(~test & ~keep).sum():,} unlabelled"
         notes.append(
             f"Byte-identical images are in both training and test data: {_pairs(overlaps)}. {outcome}."
         )
-    return train, test, tuple(notes)
+    return keep, tuple(notes)
 
 
 def _pairs(groups: list[tuple[str, ...]]) -> str:
     return some([" = ".join(names[:3]) for names in groups])
 
 
-def _validation(splits: Splits, train: np.ndarray) -> np.ndarray:
-    rows = np.flatnonzero(splits.parts == VALIDATION)
-    if not len(rows):
-        hashes = splits.images.hashes
-        rows = np.flatnonzero(train & (splits.labels == UNLABELED) & (hashes != NO_CONTENT))
-        cap = max(VALIDATION_IMAGES, VALIDATION_PER_CLASS * len(splits.classes))
-        rows = np.sort(rows[np.argsort(hashes[rows], kind="stable")[:cap]])
-    if len(rows) < len(splits.classes):
-        raise VPetError(
-            f"{splits.name} gives {len(rows)} validation images for {len(splits.classes)} classes; "
-            "choosing a model needs at least one a class, so add images"
-        )
-    return rows
+def _validation_from(splits: Splits, train: np.ndarray) -> np.ndarray:
+    """[N] bool: the unlabelled images with the lowest hashes, a draw that no label or seed can move."""
+    hashes = splits.images.hashes
+    rows = np.flatnonzero(train & (splits.labels == UNLABELED) & (hashes != NO_CONTENT))
+    cap = max(VALIDATION_IMAGES, VALIDATION_PER_CLASS * len(splits.classes))
+    drawn = np.zeros_like(train)
+    drawn[rows[np.argsort(hashes[rows], kind="stable")[:cap]]] = True
+    return drawn
 
 
 def _labeled(splits: Splits, shuffled: np.ndarray, shots: int | None) -> np.ndarray:
@@ -144,6 +141,6 @@ def _labeled(splits: Splits, shuffled: np.ndarray, shots: int | None) -> np.ndar
     if counts.min() < (shots or 1):
         raise VPetError(
             f"{splits.name}: class {splits.classes[counts.argmin()]!r} has {counts.min()} images "
-            f"in the training split, too few for {shots or 1} shots"
+            "in the training split" + (f", too few for {shots} shots" if shots else "")
         )
     return np.sort(rows if shots is None else rows[rank_in_class(splits.labels[rows]) < shots])

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +42,11 @@ def read_folder(root: Path, cache_dir: Path) -> Splits:
     roles = _roles(root, folders)
     ignored = [file for file in loose if is_image(file)]
     if not roles:
-        return _splits(root, "class folders", _class_entries(folders, TRAIN), ignored, cache_dir)
+        splits = _splits(root, "class folders", _class_entries(folders, TRAIN), ignored, cache_dir)
+        if not any(Path(name).parent.parent == root for name in splits.images.names):
+            note = f"The classes are the top folders ({some(splits.classes)}), not the folders inside them."
+            return replace(splits, notes=(*splits.notes, note))
+        return splits
     ignored += [f"{folder}{os.sep}" for folder in folders if folder not in roles.values()]
     entries = []
     for role, folder in roles.items():
@@ -129,7 +134,7 @@ def _build(root: Path, layout: str, entries: list[Entry], notes: list[str], cach
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.array([UNLABELED if label is None else numbers[names[label]] for label in written], np.int64)
     images = Images.from_files(paths, root, cache_dir)
-    # In order of content, rows tell nothing of labels, and renaming or labelling a file keeps the pool's digest.
+    # Ordered by content, rows tell nothing of labels, and renaming or labelling a file keeps the digest.
     order = np.argsort(images.hashes, kind="stable")
     return Splits(
         name=root.name,

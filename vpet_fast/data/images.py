@@ -1,12 +1,13 @@
 """An ordered collection of images, whatever holds them."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,10 @@ class ParquetCell(NamedTuple):
     column: str
     group: int
     row: int  # within the row group
+
+    @staticmethod
+    def content(cell: Any) -> bytes:
+        return (cell.as_py() or {}).get("bytes") or b""
 
 
 Location = str | TarMember | ParquetCell | np.ndarray | None  # a str is a path; None, a placeholder
@@ -107,7 +112,7 @@ def _fetch_cells(locations: Iterable[Location]) -> Iterator[str | TarMember | np
                     cells = file.read_row_group(location.group, [location.column]).column(0)
             except (OSError, pa.ArrowException) as error:
                 raise VPetError(f"cannot read {location.file}: {error}") from error
-        yield (cells[location.row].as_py() or {}).get("bytes") or b""
+        yield ParquetCell.content(cells[location.row])
 
 
 def _read(
@@ -117,6 +122,8 @@ def _read(
         raise VPetError(f"{name} is a placeholder for a dry run and has no pixels")
     if isinstance(location, np.ndarray):
         return decode(location, size, name)
+    if expected == NO_CONTENT and isinstance(location, str) and not os.path.isfile(location):  # noqa: PTH113
+        return Unreadable(name, "no such file")
     try:
         data = location if isinstance(location, bytes) else _file_bytes(location)
     except OSError as error:

@@ -29,8 +29,7 @@ def hash_bytes(data: bytes) -> bytes:
 
 def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> np.ndarray:
     """The hash of each file of the data set at `root`, reading only those that have changed."""
-    entry = _entry(cache_dir, os.fsencode(root))
-    stored = _load(entry)
+    stored = load(cache_dir, os.fsencode(root))
     known = dict(zip(stored["stamps"].tolist(), stored["hashes"].tolist(), strict=True)) if stored else {}
     stamps = np.array([_stamp(path) for path in paths], HASH)
     hashes = np.array([known.get(stamp, NO_CONTENT) for stamp in stamps.tolist()], HASH)
@@ -41,7 +40,7 @@ def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> np.ndarray:
         hashes[rows] = batch
     keep = (stamps != NO_CONTENT) & (hashes != NO_CONTENT)
     if keep[unknown].any():
-        _save(entry, {"stamps": stamps[keep], "hashes": hashes[keep]})
+        save(cache_dir, os.fsencode(root), {"stamps": stamps[keep], "hashes": hashes[keep]})
     return hashes
 
 
@@ -50,10 +49,30 @@ def scan_once(file: Path, scan: Callable[[Path], Arrays], cache_dir: Path) -> Ar
     stamp = _stamp(str(file))
     if stamp == NO_CONTENT:
         return scan(file)
-    entry = _entry(cache_dir, stamp)
-    if not (arrays := _load(entry)):
-        _save(entry, arrays := scan(file))
+    if not (arrays := load(cache_dir, stamp)):
+        save(cache_dir, stamp, arrays := scan(file))
     return arrays
+
+
+def load(cache_dir: Path, key: bytes) -> Arrays:
+    """Nothing, if the entry is absent or damaged: the zip format checks each array's CRC."""
+    with (
+        suppress(Exception),
+        _entry(cache_dir, key).open("rb") as file,
+        np.load(file, allow_pickle=False) as arrays,
+    ):
+        return {name: arrays[name] for name in arrays["fields"].tolist()}
+    return {}
+
+
+def save(cache_dir: Path, key: bytes, arrays: Arrays) -> None:
+    # The index only saves time, so a read-only cache is no reason to stop.
+    with suppress(OSError), replacing(_entry(cache_dir, key)) as scratch, scratch.open("wb") as file:
+        np.savez(file, fields=list(arrays), **arrays)  # type: ignore[arg-type]
+
+
+def _entry(cache_dir: Path, key: bytes) -> Path:
+    return cache_dir / "index" / f"v{VERSION}-{hash_bytes(key).decode()}.npz"
 
 
 def _stamp(path: str) -> bytes:
@@ -64,7 +83,9 @@ def _stamp(path: str) -> bytes:
         return NO_CONTENT
     if abs(time.time_ns() - stat.st_ctime_ns) < SETTLED_NS:
         return NO_CONTENT
-    return hash_bytes(os.fsencode(f"{path}\0{stat.st_size}\0{stat.st_mtime_ns}\0{stat.st_ctime_ns}"))
+    return hash_bytes(
+        os.fsencode(f"{path} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
+    )
 
 
 def _hash_file(path: str) -> bytes:
@@ -74,20 +95,3 @@ def _hash_file(path: str) -> bytes:
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
                 return hashlib.file_digest(file, "sha256").hexdigest()[: HASH.itemsize].encode()
     return NO_CONTENT
-
-
-def _entry(cache_dir: Path, key: bytes) -> Path:
-    return cache_dir / "index" / f"v{VERSION}-{hash_bytes(key).decode()}.npz"
-
-
-def _load(entry: Path) -> Arrays:
-    """Nothing, if the entry is absent or damaged: the zip format checks each array's CRC."""
-    with suppress(Exception), entry.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-        return {name: arrays[name] for name in arrays["fields"].tolist()}
-    return {}
-
-
-def _save(entry: Path, arrays: Arrays) -> None:
-    # The index only saves time, so a read-only cache is no reason to stop.
-    with suppress(OSError), replacing(entry) as scratch, scratch.open("wb") as file:
-        np.savez(file, fields=list(arrays), **arrays)  # type: ignore[arg-type]

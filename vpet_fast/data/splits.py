@@ -22,18 +22,17 @@ class Splits:
     labels: np.ndarray  # [N] int64: an index of `classes`, or UNLABELED
     parts: np.ndarray  # [N]: TRAIN, VALIDATION or TEST
     published: bool = False  # others report results on this split, so no image may be dropped
-    shots: int | None = None  # the default
     chosen: np.ndarray | None = None  # the labelled rows, where the source fixes them
     flip: bool = True
     notes: tuple[str, ...] = ()
 
     def conflicts(self) -> list[tuple[str, ...]]:
         """The names of each group of byte-identical images with different labels."""
-        return [self._names(rows) for rows in self.twins if len(set(self.labels[rows]) - {UNLABELED}) > 1]
+        return [self.names(rows) for rows in self.twins if len(set(self.labels[rows]) - {UNLABELED}) > 1]
 
     def overlaps(self) -> list[tuple[str, ...]]:
         """The names of each group of byte-identical images both in and outside the test data."""
-        return [self._names(rows) for rows in self.twins if len(set(self.parts[rows] == TEST)) > 1]
+        return [self.names(rows) for rows in self.twins if len(set(self.parts[rows] == TEST)) > 1]
 
     @cached_property
     def twins(self) -> list[list[int]]:
@@ -53,7 +52,7 @@ class Splits:
             found[rows] = mask[rows].any()
         return found
 
-    def _names(self, rows: Sequence[int]) -> tuple[str, ...]:
+    def names(self, rows: Sequence[int]) -> tuple[str, ...]:
         return tuple(self.images.names[row] for row in rows)
 
 

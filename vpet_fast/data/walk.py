@@ -44,7 +44,7 @@ def walk(folder: Path) -> Iterator[str]:
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[Path]]:
-    """Files (broken links among them) and subfolders, by name, without clutter and links that lead back up."""
+    """Files (broken links among them) and subfolders, by name, without clutter and links that lead up."""
     files, folders = [], []
     try:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):

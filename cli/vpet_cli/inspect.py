@@ -1,0 +1,55 @@
+"""`vpet-fast inspect`."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from vpet_fast.data import Inspection
+
+
+@click.command()
+@click.argument("path", metavar="DIR_OR_CSV")
+@click.option("--cache", type=click.Path(file_okay=False, path_type=Path), help="The cache folder.")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def inspect(path: str, cache: Path | None, as_json: bool) -> None:
+    """Check a data set without training on it.
+
+    Decodes every image, counts classes and splits, and lists unreadable files and duplicates.
+    Exits with status 1 if a sweep would stop.
+    """
+    from vpet_fast.data import inspect_dataset
+    from vpet_fast.spec import default_cache
+
+    found = inspect_dataset(path, cache or default_cache())
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(found), indent=2))
+    else:
+        click.echo(click.format_filename("\n".join(_lines(found))))
+    if found.problems:
+        raise click.ClickException(click.format_filename(" ".join(found.problems)))
+
+
+def _lines(found: "Inspection") -> Iterator[str]:
+    yield found.source
+    yield ", ".join(f"{count:,} {split}" for split, count in found.splits.items())
+    yield f"\n{'labeled':>9} {'test':>9}  class"
+    yield from (f"{n['labeled']:9,} {n['test']:9,}  {name}" for name, n in found.classes.items())
+    reported = {*found.conflicts, *found.overlaps}
+    sections = {
+        "Unreadable": [str(item) for item in found.unreadable],
+        "Identical, with different labels": [" = ".join(group) for group in found.conflicts],
+        "Identical, in both training and test data": [" = ".join(group) for group in found.overlaps],
+        "Other duplicates": [" = ".join(group) for group in found.duplicates if group not in reported],
+        "Notes": list(found.notes),
+    }
+    for title, items in sections.items():
+        if items:
+            yield f"\n{title} ({len(items):,})"
+            yield from (f"  {item}" for item in items)
+    if not found.problems:
+        yield "\nNothing here would stop a sweep."
