@@ -1,0 +1,24 @@
+"""A classifier from a few labelled images and many unlabelled ones, by V-PET."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from vpet_fast.errors import VPetError
+
+if TYPE_CHECKING:
+    from vpet_fast.api import sweep
+
+__version__ = "0.1.0"
+__all__ = ["VPetError", "sweep"]
+
+# Imported on first use, since PyTorch takes seconds to load.
+_FUNCTIONS = {"sweep": "api"}
+_MODULES = ("objectives", "tuners", "validators")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(f"{__name__}.{_FUNCTIONS[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,11 +27,17 @@ def default_cache() -> Path:
     return Path(os.environ.get("VPET_CACHE") or Path.home() / ".cache" / "vpet-fast")
 
 
+def set_fields(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields that are not None. A new optional field therefore changes no existing key."""
+    values = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def digest(*parts: Any) -> str:
     """A key for JSON values, dataclasses of them, and objects that have a `digest` of their own."""
 
     def plain(value: Any) -> Any:
-        return value.digest if hasattr(value, "digest") else dataclasses.asdict(value)
+        return value.digest if hasattr(value, "digest") else set_fields(value)
 
     return hashlib.sha256(json.dumps(parts, default=plain, sort_keys=True).encode()).hexdigest()[:32]
 

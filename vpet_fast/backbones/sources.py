@@ -42,7 +42,11 @@ def _timm(name: str) -> Source:
 
     if not name.startswith(("hf-hub:", "local-dir:")):
         if not timm.is_model(name):
-            choose("backbone", name, [*ALIASES, *timm.list_models("vit_*")][: None if "_" in name else len(ALIASES)])
+            choose(
+                "backbone",
+                name,
+                [*ALIASES, *timm.list_models("vit_*")][: None if "_" in name else len(ALIASES)],
+            )
         if "." in name:
             choose("backbone", name, timm.list_models(name.split(".")[0] + ".*", pretrained=True))
         # timm runs OpenAI's weights with the wrong activation unless the name says quickgelu.
@@ -69,7 +73,10 @@ def _open_clip(name: str) -> Source:
     if name.startswith("hf-hub:"):
         repository = name.removeprefix("hf-hub:")
         stored = json.loads(Path(hf_hub_download(repository, "open_clip_config.json")).read_bytes())
-        config, weights = stored["model_cfg"], {**stored.get("preprocess_cfg", {}), "hf_hub": repository + "/"}
+        config, weights = (
+            stored["model_cfg"],
+            {**stored.get("preprocess_cfg", {}), "hf_hub": repository + "/"},
+        )
     else:
         model, _, tag = name.partition(".")
         config = open_clip.get_model_config(choose("open_clip model", model, open_clip.list_models()))

@@ -137,12 +137,16 @@ class Network:
         stem, block = (self.runtime.compile(f) if compiled else f for f in (run_stem, run_block))
         x = stem(pixels, self.arch, self.outer, outer)
         if compiled and torch.is_grad_enabled() and blocks[0] and not x.requires_grad:
-            x = x.requires_grad_()  # one spare product, so that the first block needs no compilation of its own
+            x = (
+                x.requires_grad_()
+            )  # one spare product, so that the first block needs no compilation of its own
         for i, frozen in enumerate(self.blocks):
             last = i == self.arch.depth - 1  # mostly one token an image: not worth compiling
             packed = {n: p for n, p in self.packed[i].items() if f"{n}.weight" not in blocks[i]}
             key, rate = (None if values is None else values[i] for values in (keys, drop_path))
-            x = (run_block if last else block)(x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last)
+            x = (run_block if last else block)(
+                x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last
+            )
         return _norm(Block(self.arch, self.outer | outer, {}), "norm", x[:, :, 0].float())
 
     def logits(self, features: Tensor, tuner: Tuner, params: Weights, keys: Tensor | None = None) -> Tensor:

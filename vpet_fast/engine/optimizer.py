@@ -27,7 +27,9 @@ class StackOptimizer:
         self.lr = self.peak.clone()  # each optimiser reads its own element
         self.rows = [{name: p.detach()[t] for name, p in params.items()} for t in range(len(trials))]
         self.optimizers: list[torch.optim.Optimizer] = []
-        self.scalers = [torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16") for _ in trials]
+        self.scalers = [
+            torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16") for _ in trials
+        ]
         for trial, lr, row in zip(trials, self.lr, self.rows, strict=True):
             groups = [
                 {"params": [p for p in row.values() if p.ndim > 1], "weight_decay": trial.weight_decay},
@@ -43,7 +45,9 @@ class StackOptimizer:
             # Made now rather than in the first step, so that a checkpoint has somewhere to go.
             for p in row.values():
                 moments = ("momentum_buffer",) if kind == "sgd" else ("exp_avg", "exp_avg_sq")
-                optimizer.state[p] = {name: torch.zeros_like(p) for name in moments} | {"step": p.new_zeros(())}
+                optimizer.state[p] = {name: torch.zeros_like(p) for name in moments} | {
+                    "step": p.new_zeros(())
+                }
             self.optimizers.append(optimizer)
         for scaler in self.scalers:
             scaler.scale(self.peak)  # likewise
@@ -52,7 +56,9 @@ class StackOptimizer:
         """One update from [T] losses, at the rate of step number `step` ([1], on the device)."""
         torch.mul(self.peak, self.factors[step], out=self.lr)
         if self.scalers[0].is_enabled():
-            losses = torch.stack([scaler.scale(loss) for scaler, loss in zip(self.scalers, losses, strict=True)])
+            losses = torch.stack(
+                [scaler.scale(loss) for scaler, loss in zip(self.scalers, losses, strict=True)]
+            )
         grads = torch.autograd.grad(losses.sum(), list(self.params.values()), materialize_grads=True)
         grads = tuple(grad.contiguous() for grad in grads)
         for t, (optimizer, scaler) in enumerate(zip(self.optimizers, self.scalers, strict=True)):
@@ -65,7 +71,9 @@ class StackOptimizer:
     def memory(self, t: int) -> Weights:
         """Trial t's live state, by name."""
         state, scaler = self.optimizers[t].state, self.scalers[t]
-        memory = {f"{slot}/{name}": value for name, p in self.rows[t].items() for slot, value in state[p].items()}
-        if scaler._scale is not None and scaler._growth_tracker is not None:
+        memory = {
+            f"{slot}/{name}": value for name, p in self.rows[t].items() for slot, value in state[p].items()
+        }
+        if scaler.is_enabled() and scaler._scale is not None and scaler._growth_tracker is not None:
             memory |= {"loss_scale": scaler._scale, "loss_scale_age": scaler._growth_tracker}
         return memory

@@ -123,7 +123,9 @@ class Trainer:
     def _view(self, name: str, images: Tensor, keys: Tensor) -> Tensor:
         """[seeds, B, ...] inputs -> [T, B, ...], as each trial augments them."""
         made: dict[tuple[int, str], Tensor] = {}
-        wanted = [(trial.seed, views[name].augment) for trial, views in zip(self.trials, self.views, strict=True)]
+        wanted = [
+            (trial.seed, views[name].augment) for trial, views in zip(self.trials, self.views, strict=True)
+        ]
         for t, (seed, kind) in enumerate(wanted):
             if (seed, kind) not in made:
                 view = images[self.seeds.index(seed)]
@@ -146,7 +148,9 @@ class Trainer:
             dropout, drop_path = (keys[1:], self.drop_path) if grad else (None, None)
             with torch.set_grad_enabled(grad):
                 if x.dtype == torch.uint8:
-                    x = network.features(x, self.tuner, self.params, dropout, drop_path, self.runtime.compiled)
+                    x = network.features(
+                        x, self.tuner, self.params, dropout, drop_path, self.runtime.compiled
+                    )
                 features = x.float()
                 logits = network.logits(features, self.tuner, self.params, dropout)
             for name, *outputs in zip(names, logits.split(batch, 1), features.split(batch, 1), strict=True):
@@ -165,12 +169,18 @@ class Trainer:
         for name, value in memory.items():
             if value.ndim:
                 memory[name] = _corner(value, self.shapes[t][name.partition("/")[2]])
-        return memory | {f"state/{name}": value[t] for name, value in self.state.items()} | {"loss": self.losses[t]}
+        return (
+            memory
+            | {f"state/{name}": value[t] for name, value in self.state.items()}
+            | {"loss": self.losses[t]}
+        )
 
     def save(self, t: int, resumable: bool = False) -> dict[str, np.ndarray]:
         """Trial t's "param/NAME" and "loss"; if `resumable`, also all that training needs to go on."""
         wanted = self._memory(t).items()
-        return {n: v.cpu().numpy().copy() for n, v in wanted if resumable or n == "loss" or n.startswith("param/")}
+        return {
+            n: v.cpu().numpy().copy() for n, v in wanted if resumable or n == "loss" or n.startswith("param/")
+        }
 
     def load(self, t: int, arrays: dict[str, np.ndarray]) -> None:
         """Puts back any part of what `save` gave."""

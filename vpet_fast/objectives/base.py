@@ -67,7 +67,9 @@ class Objective:
 def cross_entropy(logits: Tensor, targets: Tensor | None, smoothing: float = 0.0) -> Tensor:
     """[T, B, C] against [T, B] labels or [T, B, C] probabilities -> [T, B]."""
     assert targets is not None, "an unlabelled view has no targets"
-    flat = F.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1), reduction="none", label_smoothing=smoothing)
+    flat = F.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(0, 1), reduction="none", label_smoothing=smoothing
+    )
     return flat.view(logits.shape[:2])
 
 

@@ -48,7 +48,10 @@ class OneHeadFineSSL(_Margins):
 
 class FineSSL(_Margins):
     def init_params(self, sizes: Sizes) -> Tensors:
-        return {"second.weight": torch.zeros(sizes.classes, sizes.width), "second.bias": torch.zeros(sizes.classes)}
+        return {
+            "second.weight": torch.zeros(sizes.classes, sizes.width),
+            "second.bias": torch.zeros(sizes.classes),
+        }
 
     def _second(self, step: Step, view: str) -> Tensor:
         head = Linear(step.params["second.weight"], step.params["second.bias"])

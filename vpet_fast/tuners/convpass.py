@@ -44,7 +44,9 @@ class ConvPass(Tuner):
         if x.shape[2] > 1:
             # The convolution as a product of 3 x 3 neighbourhoods, which batches over trials.
             padded = F.pad(low[:, :, prefix:].unflatten(2, (grid, grid)), (0, 0, 1, 1, 1, 1))
-            around = torch.cat([padded[:, :, i : i + grid, j : j + grid] for i in range(3) for j in range(3)], -1)
+            around = torch.cat(
+                [padded[:, :, i : i + grid, j : j + grid] for i in range(3) for j in range(3)], -1
+            )
             patches = linear(around.flatten(2, 3), Linear(kernel.permute(0, 1, 3, 4, 2).flatten(2), bias))
             mixed = torch.cat([mixed, patches], 2)
         up = Linear(SCALE * block[f"{side}.up.weight"], SCALE * block[f"{side}.up.bias"])

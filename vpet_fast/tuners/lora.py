@@ -13,7 +13,9 @@ class LoRA(Tuner):
 
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width
-        return per_block(backbone, lambda: {"lora.a": kaiming(rank, d, rng), "lora.b": torch.zeros(3 * d, rank)})
+        return per_block(
+            backbone, lambda: {"lora.a": kaiming(rank, d, rng), "lora.b": torch.zeros(3 * d, rank)}
+        )
 
     def linear(self, block: Block, name: str, x: Tensor) -> Tensor:
         if name != "attn.qkv":
@@ -26,6 +28,10 @@ class LoRA(Tuner):
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
         merged = {}
         for i in range(backbone.arch.depth):
-            name, a, b = f"blocks.{i}.attn.qkv.weight", params[f"blocks.{i}.lora.a"], params[f"blocks.{i}.lora.b"]
+            name, a, b = (
+                f"blocks.{i}.attn.qkv.weight",
+                params[f"blocks.{i}.lora.a"],
+                params[f"blocks.{i}.lora.b"],
+            )
             merged[name] = torch.addmm(backbone.state[name], b, a)
         return merged

@@ -20,7 +20,10 @@ class MLPProbe(LinearProbe):
         self.hidden = hidden
 
     def init_head(self, width: int, classes: int, rng: torch.Generator) -> Weights:
-        first = {"head.hidden.weight": kaiming(self.hidden, width, rng), "head.hidden.bias": torch.zeros(self.hidden)}
+        first = {
+            "head.hidden.weight": kaiming(self.hidden, width, rng),
+            "head.hidden.bias": torch.zeros(self.hidden),
+        }
         return first | super().init_head(self.hidden, classes, rng)
 
     def head(self, block: Block, features: Tensor) -> Tensor:

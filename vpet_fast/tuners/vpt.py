@@ -16,7 +16,8 @@ class VPTDeep(Tuner):
         arch = backbone.arch
         bound = math.sqrt(6 / (3 * arch.patch**2 + arch.width))  # Xavier's, for a patch embedding
         return per_block(
-            backbone, lambda: {"prompts": torch.empty(PROMPTS, arch.width).uniform_(-bound, bound, generator=rng)}
+            backbone,
+            lambda: {"prompts": torch.empty(PROMPTS, arch.width).uniform_(-bound, bound, generator=rng)},
         )
 
     def enter(self, block: Block, x: Tensor) -> Tensor:

@@ -1,0 +1,27 @@
+"""The `vpet-fast` command. Each subcommand imports the library only when it runs, so `--help` is instant."""
+
+from typing import Any
+
+import click
+
+from vpet_cli.cache import cache
+from vpet_cli.doctor import doctor
+from vpet_cli.inspect import inspect
+from vpet_cli.sweep import sweep
+from vpet_fast import VPetError, __version__
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except VPetError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands, commands=[sweep, inspect, cache, doctor], context_settings={"max_content_width": 100}
+)
+@click.version_option(__version__)
+def main() -> None:
+    """A classifier from a few labelled images and many unlabelled ones."""

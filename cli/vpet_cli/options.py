@@ -1,0 +1,35 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+PATH = click.Path(path_type=Path)
+
+
+def several(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+cache = click.option("--cache", type=PATH, metavar="DIR", help="[default: $VPET_CACHE or ~/.cache/vpet-fast]")
+dry_run = click.option("--dry-run", is_flag=True, help="Stop after the plan, and download nothing.")
+
+# How and where any experiment runs.
+experiment = several(
+    click.option("--image-size", type=int, metavar="N", help="Pixels a side, rounded to whole patches."),
+    click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images."),
+    click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),
+    click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
+    click.option("--precision", metavar="NAME", help="auto, bf16, fp16 or fp32.  [default: auto]"),
+    click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
+    cache,
+)

@@ -1,0 +1,43 @@
+"""What this machine runs, and whether it runs it right."""
+
+import importlib.metadata
+import platform
+from typing import Any
+
+import torch
+
+from vpet_fast import __version__, kmeans
+from vpet_fast.engine import Runtime
+from vpet_kernels import checks, dispatch
+
+_LIBRARIES = ("torch", "timm", "triton", "faiss-gpu", "faiss-cpu", "numpy", "pillow")
+
+
+def versions() -> dict[str, str]:
+    installed = {name: d.version for name in _LIBRARIES for d in importlib.metadata.distributions(name=name)}
+    return {"vpet-fast": __version__, "python": platform.python_version()} | installed
+
+
+def diagnose() -> dict[str, Any]:
+    names = [f"cuda:{i}" for i in range(torch.cuda.device_count())] or ["cpu"]
+    devices = [_examine(Runtime.on(name)) for name in names]
+    ok = all(kernel["ok"] for device in devices for kernel in device["kernels"])
+    return {"ok": ok, "versions": versions(), "devices": devices}
+
+
+def _examine(runtime: Runtime) -> dict[str, Any]:
+    # Triton's interpreter gets bf16 wrong.
+    dtype = torch.float32 if dispatch.INTERPRETED else runtime.dtype
+    with runtime.active():
+        results = [checks.check(name, runtime.device, dtype) for name in checks.OPS]
+    return {
+        "device": str(runtime.device),
+        "description": runtime.description,
+        "paths": {
+            "kernels": "Triton" if dispatch.use_triton(runtime.device) else "PyTorch reference",
+            "torch.compile": "on" if runtime.compiled else "off",
+            "CUDA graphs": "on" if runtime.gpu else "off",
+            "FAISS k-means": kmeans.location(runtime.device),
+        },
+        "kernels": [result._asdict() | {"ok": result.ok} for result in results],
+    }

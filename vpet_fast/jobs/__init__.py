@@ -1,0 +1,19 @@
+"""The units of work. Each makes one cache entry, keyed by all that determines it."""
+
+from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.jobs.evaluation import Outputs, PseudoLabels, Scores
+from vpet_fast.jobs.inputs import Features, Inputs, Pixels
+from vpet_fast.jobs.training import Labels, Train
+
+__all__ = [
+    "Features",
+    "Inputs",
+    "Job",
+    "Labels",
+    "Outputs",
+    "Pixels",
+    "PseudoLabels",
+    "Scores",
+    "Train",
+    "Worker",
+]

@@ -1,0 +1,114 @@
+"""Jobs that follow training: a model's outputs, their validator scores, and ensembled pseudo-labels."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from vpet_fast import pseudolabels, validators
+from vpet_fast.engine import Runtime
+from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.jobs.inputs import Inputs, Pixels
+from vpet_fast.jobs.training import Train
+
+_SCORED_VALUES = 2**28  # features and logits on the device at once
+_ENSEMBLED_VALUES = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs(Job):
+    """Arrays "logits", float32 [N, C], and if asked "features", float16 [N, D]."""
+
+    kind = "outputs"
+    model: Train
+    inputs: Inputs
+    features: bool = False
+
+    @property
+    def group(self) -> Hashable:
+        return self.model.backbone.digest
+
+    @property
+    def flops(self) -> float:
+        return self.inputs.count * self.model.backbone.arch.flops if isinstance(self.inputs, Pixels) else 0
+
+    def logits(self, worker: Worker) -> np.ndarray:
+        return worker.read(self, "logits").arrays["logits"]
+
+    def run(self, worker: Worker) -> None:
+        inputs, done = worker.read(self.inputs, "inputs").arrays["inputs"], 0
+        model = self.model.model(worker)
+        with worker.cache.write(self.kind, self.digest) as entry:
+            entry.reserve("logits", (len(inputs), self.model.classes), np.float32)
+            if self.features:
+                entry.reserve("features", (len(inputs), self.model.backbone.arch.width), np.float16)
+            for features, logits in model.stream(inputs):
+                assert logits is not None
+                entry.append("logits", logits)
+                if self.features:
+                    entry.append("features", features)
+                worker.report(self.digest, (done := done + len(logits)) / len(inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Scores(Job):
+    """The seven validators in its meta; NaN for a trial that diverged."""
+
+    kind = "scores"
+    outputs: Outputs
+
+    @property
+    def group(self) -> Hashable:
+        model = self.outputs.model
+        return self.outputs.inputs.digest, model.backbone.arch.width, model.classes, model.trial.seed
+
+    @property
+    def host_seconds(self) -> float:
+        return 0.05 + 5e-8 * self.outputs.inputs.count * self.outputs.model.classes
+
+    @classmethod
+    def run_all(cls, jobs: Sequence["Scores"], worker: Worker) -> None:
+        model, device = jobs[0].outputs.model, Runtime.on(worker.device).device
+        size = max(
+            1, _SCORED_VALUES // (jobs[0].outputs.inputs.count * (model.backbone.arch.width + model.classes))
+        )
+        for batch in (jobs[start : start + size] for start in range(0, len(jobs), size)):
+            arrays = [worker.read(job.outputs, "").arrays for job in batch]
+            features, logits = (
+                torch.from_numpy(np.stack([each[name] for each in arrays])).to(device)
+                for name in ("features", "logits")
+            )
+            scores = validators.score(features, logits, seed=model.trial.seed)
+            for t, job in enumerate(batch):
+                with worker.cache.write(job.kind, job.digest) as entry:
+                    entry.meta = {name: values[t].item() for name, values in scores.items()}
+                worker.finished(job)
+
+
+@dataclass(frozen=True, eq=False)
+class PseudoLabels(Job):
+    """Arrays "targets", float32 [N, C], and [N] each: "label", the targets' top class (of equals, the most
+    probable); "agreement", the share of teachers that choose it; "confidence", their mean probability of it.
+    """
+
+    kind = "pseudo-labels"
+    rule: str
+    teachers: tuple[Outputs, ...]
+
+    def run(self, worker: Worker) -> None:
+        teachers = [outputs.logits(worker) for outputs in self.teachers]
+        count, classes = teachers[0].shape
+        rows = max(1, _ENSEMBLED_VALUES // (classes * len(teachers)))
+        with worker.cache.write(self.kind, self.digest) as entry:
+            entry.reserve("targets", (count, classes), np.float32)
+            for name, dtype in (("label", np.int64), ("agreement", np.float32), ("confidence", np.float32)):
+                entry.reserve(name, (count,), dtype)
+            for start in range(0, count, rows):
+                logits = torch.from_numpy(np.stack([each[start : start + rows] for each in teachers]))
+                targets, mean = pseudolabels.RULES[self.rule](logits), logits.softmax(-1).mean(0)
+                label = torch.where(targets == targets.amax(1, keepdim=True), mean, -1).argmax(1)
+                entry.append("targets", targets.numpy())
+                entry.append("label", label.numpy())
+                entry.append("agreement", (logits.argmax(-1) == label).float().mean(0).numpy())
+                entry.append("confidence", mean.gather(1, label[:, None])[:, 0].numpy())

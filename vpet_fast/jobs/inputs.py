@@ -1,0 +1,79 @@
+"""Jobs that prepare what models read: resized pixels and frozen features."""
+
+import itertools
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vpet_fast.backbones import Reference
+from vpet_fast.data import Images, Unreadable
+from vpet_fast.engine import Model
+from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.tuners import TUNERS
+
+_CHUNK = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels(Job):
+    """Array "inputs", uint8 [N, 3, size, size], without the images in meta["skipped"]: (row, reason)."""
+
+    kind = "pixels"
+    images: Images
+    size: int
+
+    @property
+    def count(self) -> int:
+        return len(self.images)
+
+    @property
+    def host_seconds(self) -> float:
+        return self.count * (self.size / 224) ** 2 * 2e-3 / (os.cpu_count() or 1)
+
+    def run(self, worker: Worker) -> None:
+        skipped: list[tuple[int, str]] = []
+        decoded = enumerate(self.images.read(self.size))
+        with worker.cache.write(self.kind, self.digest) as entry:
+            entry.reserve("inputs", (self.count, 3, self.size, self.size), np.uint8)
+            while chunk := list(itertools.islice(decoded, _CHUNK)):
+                skipped += [(row, image.reason) for row, image in chunk if isinstance(image, Unreadable)]
+                if readable := [image for _, image in chunk if not isinstance(image, Unreadable)]:
+                    entry.append("inputs", np.stack(readable))
+                worker.report(self.digest, chunk[-1][0] / self.count)
+            entry.meta["skipped"] = skipped
+
+
+@dataclass(frozen=True, eq=False)
+class Features(Job):
+    """Array "inputs", float16 [N, D]: the frozen backbone's features."""
+
+    kind = "features"
+    backbone: Reference
+    precision: str
+    pixels: Pixels
+
+    @property
+    def count(self) -> int:
+        return self.pixels.count
+
+    @property
+    def group(self) -> Hashable:
+        return self.backbone.digest
+
+    @property
+    def flops(self) -> float:
+        return self.count * self.backbone.arch.flops
+
+    def run(self, worker: Worker) -> None:
+        pixels, done = worker.read(self.pixels, "inputs").arrays["inputs"], 0
+        model = Model(worker.network(self.backbone, self.precision), TUNERS["linear"], {})
+        with worker.cache.write(self.kind, self.digest) as entry:
+            entry.reserve("inputs", (len(pixels), self.backbone.arch.width), np.float16)
+            for features, _ in model.stream(pixels):
+                entry.append("inputs", features)
+                worker.report(self.digest, (done := done + len(features)) / len(pixels))
+
+
+Inputs = Pixels | Features

@@ -1,0 +1,149 @@
+"""The job that trains one trial, and how such jobs are stacked, checkpointed and resumed."""
+
+import gc
+import os
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from vpet_fast.backbones import Reference
+from vpet_fast.engine import Data, Model, Trainer, stack_depth, stack_key
+from vpet_fast.errors import VPetError
+from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.jobs.fingerprint import fingerprint
+from vpet_fast.jobs.inputs import Features, Inputs
+from vpet_fast.objectives import OBJECTIVES
+from vpet_fast.spec import Trial, digest
+from vpet_fast.tuners import TUNERS, Weights
+
+CHECKPOINT = "checkpoint"  # the one kind of entry that is rewritten; its key is its trial's
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    values: np.ndarray  # [N] int64
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.values.tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class Train(Job):
+    """Arrays "param/NAME", the trainables after the last step, and "loss", [steps]."""
+
+    kind = "trained"
+    backbone: Reference
+    precision: str
+    trial: Trial
+    classes: int
+    inputs: Inputs
+    targets: Labels | Job  # a job with the array "targets"
+    unlabeled: Inputs | None = None
+    start: "Train | None" = None  # whose trainables it starts from
+
+    def _fields(self) -> dict[str, Any]:
+        code = fingerprint(TUNERS[self.trial.peft]), fingerprint(OBJECTIVES[self.trial.objective])
+        return super()._fields() | {"code": code}
+
+    @property
+    def group(self) -> Hashable:
+        return digest(self.backbone, self.precision, self.inputs, self.targets, self.unlabeled), stack_key(
+            self.trial
+        )
+
+    @property
+    def flops(self) -> float:
+        if isinstance(self.inputs, Features):
+            return 0
+        # A backward pass costs one forward pass for the activations, and one more for the weights.
+        passes = {"probe": 1.0, "peft": 2.05, "full": 3.0}[TUNERS[self.trial.peft].kind]
+        views = OBJECTIVES[self.trial.objective].views(self.trial).values()
+        images = self.trial.steps * self.trial.batch
+        return images * self.backbone.arch.flops * sum(passes if view.grad else 1 for view in views)
+
+    @property
+    def host_seconds(self) -> float:
+        return 0.1 + 2e-4 * self.trial.steps
+
+    def params(self, worker: Worker) -> Weights:
+        arrays = worker.read(self, "param/").arrays
+        return {name.removeprefix("param/"): torch.tensor(array) for name, array in arrays.items()}
+
+    def model(self, worker: Worker) -> Model:
+        return Model(
+            worker.network(self.backbone, self.precision), TUNERS[self.trial.peft], self.params(worker)
+        )
+
+    @classmethod
+    def run_all(cls, jobs: Sequence["Train"], worker: Worker) -> None:
+        first, waiting = jobs[0], list(jobs)
+
+        def array(job: Job, name: str) -> np.ndarray:
+            return worker.read(job, name).arrays[name]
+
+        targets = (
+            first.targets.values if isinstance(first.targets, Labels) else array(first.targets, "targets")
+        )
+        data = Data(
+            array(first.inputs, "inputs"),
+            targets,
+            first.classes,
+            first.unlabeled and array(first.unlabeled, "inputs"),
+        )
+        depth = stack_depth(worker.network(first.backbone, first.precision), first.trial, len(jobs))
+        while waiting:
+            try:
+                done = _train_stack(waiting[:depth], data, worker)
+                waiting = [job for job in waiting if job not in done]
+            except torch.OutOfMemoryError as error:
+                if depth == 1:
+                    raise VPetError(
+                        f"{first.backbone.name} with {first.trial.peft} does not fit the device's memory at "
+                        f"batch {first.trial.batch}: free some, or lower the batch or the image size"
+                    ) from error
+                depth //= 2
+            if worker.network(first.backbone, first.precision).runtime.gpu:
+                gc.collect()  # the last stack's graph and its memory
+
+
+def _train_stack(jobs: Sequence[Train], data: Data, worker: Worker) -> list[Train]:
+    """Trains those of the jobs that stand at the same step as the first, and returns them."""
+    cache = worker.cache
+    saved = {job: cache.read(CHECKPOINT, job.digest, "") for job in jobs}
+    reached = {job: entry.meta["done"] if entry else 0 for job, entry in saved.items()}
+    jobs = [job for job in jobs if reached[job] == reached[jobs[0]]]
+    first = jobs[0]
+    trainer = Trainer(worker.network(first.backbone, first.precision), [job.trial for job in jobs], data)
+    trainer.done = reached[first]
+    for t, job in enumerate(jobs):
+        if entry := saved[job] or (job.start and worker.read(job.start, "param/")):
+            trainer.load(t, entry.arrays)
+
+    def store(kind: str, t: int) -> None:
+        with cache.write(kind, jobs[t].digest) as entry:
+            entry.meta["done"] = trainer.done
+            for name, array in trainer.save(t, resumable=kind == CHECKPOINT).items():
+                entry.add(name, array)
+
+    interval = float(os.environ.get("VPET_CHECKPOINT_SECONDS", 120))
+    stored = reported = time.monotonic()
+    for done in trainer.run():
+        if (now := time.monotonic()) - reported > 0.2:
+            reported = now
+            for job in jobs:
+                worker.report(job.digest, (done - 1) / first.trial.steps)
+        if now - stored > interval and done < first.trial.steps:
+            for t in range(len(jobs)):
+                store(CHECKPOINT, t)
+            stored = time.monotonic()
+    for t, job in enumerate(jobs):
+        store(job.kind, t)
+        cache.remove(CHECKPOINT, job.digest)
+        worker.finished(job)
+    return jobs

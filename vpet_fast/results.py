@@ -1,0 +1,84 @@
+"""The content of results.json."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from vpet_fast.diagnosis import versions
+from vpet_fast.jobs import Worker
+from vpet_fast.pipeline import Outcome, Search
+from vpet_fast.spec import digest
+from vpet_fast.study import Family, Split, Study
+
+FORMAT = 1
+
+
+def describe(study: Study) -> dict[str, Any]:
+    """What was asked for: known before any job runs, and enough to ask for it again."""
+    data, settings = study.data, dataclasses.replace(study.settings, precision=study.precision)
+    splits: list[Split] = ["labeled", "pool", "validation"]
+    splits += [] if data.test is None else ["test"]
+    digests = {split: study.images(split).digest for split in splits}
+    weights = {name: backbone.digest for name, backbone in study.backbones.items()}
+    labels = study.labels, data.classes, None if data.test_labels is None else data.test_labels.tolist()
+    return {
+        "format": FORMAT,
+        "run_id": digest(settings, digests, weights, labels),
+        "preset": settings.preset,
+        "method": settings.method,
+        "student": ":".join(settings.student_family),
+        "dataset": {
+            "name": data.name,
+            "source": data.source,
+            "shots": data.shots,
+            "classes": list(data.classes),
+            "images": {split: study.size(split) for split in splits},
+            "digests": digests,
+        },
+        "settings": dataclasses.asdict(settings),
+        "weights": weights,
+        "notes": list(data.notes),
+    }
+
+
+def summarise(outcome: Outcome, worker: Worker) -> dict[str, Any]:
+    study, settings = outcome.study, outcome.study.settings
+    summary = describe(study)
+    skipped = {
+        study.images(split).names[row]: reason
+        for split, rows in study.skipped.items()
+        for row, reason in rows
+    }
+    if skipped:
+        summary["notes"].append(f"Skipped {len(skipped):,} unreadable images; results.json lists them.")
+    trials = []
+    for family, search in outcome.teachers.items():
+        trials += _trials("teacher", family, search)
+        if search.diverged:
+            summary["notes"].append(f"Every trial of {':'.join(family)} diverged, so it casts no vote.")
+    if settings.method != "labeled-only":
+        trials += _trials("student" if study.voters else "ssl", settings.student_family, outcome.final)
+    tested = {} if study.data.test is None else outcome.models
+    return summary | {
+        "accuracy": {name: round(outcome.accuracy(model, worker), 4) for name, model in tested.items()},
+        "trials": trials,
+        "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
+        "versions": versions(),
+    }
+
+
+def _trials(role: str, family: Family, search: Search) -> Iterator[dict[str, Any]]:
+    for t, job in enumerate(search.trials):
+        scores = {name: values[t] for name, values in search.scores.items()}
+        yield {
+            "role": role,
+            "backbone": family[0],
+            "peft": family[1],
+            "key": job.digest,
+            "settings": dataclasses.asdict(job.trial) | {"steps": job.trial.steps},
+            "scores": {name: value if math.isfinite(value) else None for name, value in scores.items()},
+            "mean_rank": float(search.mean_ranks[t]),
+            "rank": 1 + int((search.mean_ranks < search.mean_ranks[t]).sum()),
+            "selected": job is search.winner,
+        }
