@@ -1,0 +1,92 @@
+"""Tiny backbones and data sets, written as the files that users would have."""
+
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def randomise(model, seed=0):
+    """Gives every weight a value that matters, where timm starts many at 0, 1 or nearly 0."""
+    rng = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, p in model.named_parameters():
+            if name.endswith("gamma") or (p.ndim == 1 and name.endswith("weight")):
+                p.uniform_(0.5, 1.5, generator=rng)
+            else:
+                p.normal_(0, p[0].numel() ** -0.5 if name.endswith("weight") else 0.1, generator=rng)
+    return model
+
+
+def write_backbone(folder, architecture, seed=0, **changes):
+    """A shrunken timm model as a local timm folder; returns its name."""
+    arguments = TINY | changes
+    model = randomise(timm.create_model(architecture, num_classes=0, **arguments), seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    config = {key: model.pretrained_cfg[key] for key in ("mean", "std")}
+    stored = {"architecture": architecture.split(".")[0], "model_args": arguments, "pretrained_cfg": config}
+    (folder / "config.json").write_text(json.dumps(stored))
+    return f"local-dir:{folder}"
+
+
+def tinted(labels, size=16, seed=0):
+    """Noisy uint8 [N, 3, size, size] images; a class is a colour and a direction of stripes."""
+    rng, labels = np.random.default_rng(seed), np.asarray(labels)
+    colours = np.stack([np.random.default_rng(label + 5).uniform(60, 190, 3) for label in labels])
+    stripes = np.indices((size, size))[labels % 2] // 2 % 2 * 50 - 25
+    pixels = colours[..., None, None] + stripes[:, None] + rng.normal(0, 25, (len(labels), 3, size, size))
+    return pixels.clip(0, 255).astype(np.uint8)
+
+
+def write_classes(folder, classes=("ant", "bee", "cat"), count=20, seed=0):
+    """Class folders of `count` images each."""
+    for label, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for i, pixels in enumerate(tinted([label] * count, seed=1000 * seed + label)):
+            Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / name / f"{i}.png")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _private_defaults(tmp_path, monkeypatch):
+    monkeypatch.setenv("VPET_CACHE", str(tmp_path / "default-cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_dino(tmp_path_factory):
+    """Registers, layer scale, and positions for the patches only."""
+    return write_backbone(tmp_path_factory.mktemp("dino"), "vit_small_patch14_reg4_dinov2.lvd142m")
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """A norm before the blocks, QuickGELU, and no bias in the patch embedding."""
+    return write_backbone(tmp_path_factory.mktemp("clip"), "vit_base_patch16_clip_quickgelu_224.openai")
+
+
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("data") / "insects")
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_dino, tiny_clip):
+    """Keyword arguments for a sweep of about a second."""
+    short = {"epochs": 3, "full_epochs": 3, "batch": 8, "lr": 1e-2, "full_lr": 1e-3, "probe_lr": 1e-2}
+    return {
+        "preset": "paper",
+        "backbones": [tiny_dino, tiny_clip],
+        "image_size": 16,
+        "precision": "fp32",
+        "teachers": short | {"epochs": 6, "lr": [1e-2, 1e-4], "rank": 4, "drop_path": 0.0, "augment": "weak"},
+        "students": short,
+        "ssl": short,
+    }
