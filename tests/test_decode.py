@@ -103,6 +103,7 @@ def test_a_large_jpeg_decoded_at_a_smaller_scale_is_close_to_its_full_decode(tmp
     assert error.max() <= 6
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [int(MAX_PIXELS**0.5) + 1, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     header = b"IHDR" + struct.pack(">II", side, side) + png(0)[24:29]

@@ -2,8 +2,9 @@ import os
 import time
 
 import pytest
+from numpy.testing import assert_array_equal
 
-from image_files import fill, png
+from image_files import fill, picture, png, resized
 from vpet_fast.data import Images, index
 from vpet_fast.errors import VPetError
 
@@ -69,8 +70,13 @@ def test_a_cache_that_cannot_be_written_only_costs_time(folder, settled):
     assert opened(folder, "blocked").digest == opened(folder).digest
 
 
-def test_a_file_that_changes_after_opening_is_not_read_under_the_old_digest(folder):
+@pytest.mark.parametrize("settled_ns", [0, 10**12])
+def test_a_file_that_changes_after_opening_is_not_read_under_the_old_digest(folder, monkeypatch, settled_ns):
+    monkeypatch.setattr(index, "SETTLED_NS", settled_ns)
     images = opened(folder)
+    time.sleep(0.02)
+    (folder / "0.png").touch()
+    assert_array_equal([*images.read(8)], [resized(picture(("images", n)), 8) for n in range(5)])
     (folder / "1.png").write_bytes(png("other"))
     with pytest.raises(VPetError, match=r"1\.png has changed"):
         list(images.read(8))

@@ -139,6 +139,12 @@ def test_text_labels_and_a_test_split_whose_labels_are_withheld(tmp_path, load):
     assert_labels_match_pixels(data)
 
 
+def test_a_test_set_cut_from_a_repository_has_no_twin_in_training(tmp_path, load):
+    write_parquet(tmp_path / "set/train.parquet", [*range(52)] * 3)
+    data = load("hf:me/set", data_dir=tmp_path, shots=1)
+    assert not set(keys(data.test)) & set(keys(data.pool) + keys(data.validation))
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [(["a/train-0.parquet", "b/train-0.parquet"], "several data sets"), (["images.zip"], "no train split")],

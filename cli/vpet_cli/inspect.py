@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
+from vpet_cli import options
+
 if TYPE_CHECKING:
     from vpet_fast.data import Inspection
 
 
 @click.command()
 @click.argument("path", metavar="DIR_OR_CSV")
-@click.option("--cache", type=click.Path(file_okay=False, path_type=Path), help="The cache folder.")
+@options.cache
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def inspect(path: str, cache: Path | None, as_json: bool) -> None:
     """Check a data set without training on it.

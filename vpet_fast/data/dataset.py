@@ -96,7 +96,8 @@ def _hold_out(splits: Splits) -> Splits:
     parts = splits.parts.copy()
     parts[train] = cut(splits.images.hashes[train], splits.labels[train], percents)
     how = "60/15/25 into pool, validation and test" if train.all() else "80/20 into pool and validation"
-    return replace(splits, parts=parts, source=f"{splits.source}, cut {how}")
+    published = splits.published and not train.all()  # a test set of our own making is not
+    return replace(splits, parts=parts, published=published, source=f"{splits.source}, cut {how}")
 
 
 def _separate_twins(splits: Splits) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -73,7 +73,9 @@ def read_table(file: Path, cache_dir: Path) -> Splits:
             raise VPetError(f"{file}, line {line}: the path is empty or has a line break or NUL in it")
         if role == "test" and not row["label"]:
             raise VPetError(f"{file}, line {line}: a test image needs a label")
-        label = row["label"] if role in ("labeled", "test") else ""
+        label = (
+            " ".join(row["label"].split()) if role in ("labeled", "test") else ""
+        )  # any space is one space
         entries.append(Entry(locate(file.parent, row["path"]), label or None, PARTS[role]))
     return _build(file, "CSV", entries, [], cache_dir)
 

@@ -12,8 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vpet_fast.data.decode import Unreadable, decode, parallel_map
-from vpet_fast.data.index import HASH, NO_CONTENT, hash_bytes, hash_files
+from vpet_fast.data.index import HASH, NO_CONTENT, hash_bytes, hash_files, stamp
 from vpet_fast.errors import VPetError
+
+
+class File(NamedTuple):
+    path: str
+    stamp: bytes  # when it was hashed
 
 
 class TarMember(NamedTuple):
@@ -33,7 +38,7 @@ class ParquetCell(NamedTuple):
         return (cell.as_py() or {}).get("bytes") or b""
 
 
-Location = str | TarMember | ParquetCell | np.ndarray | None  # a str is a path; None, a placeholder
+Location = File | TarMember | ParquetCell | np.ndarray | None  # None in a placeholder
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +52,8 @@ class Images:
     @classmethod
     def from_files(cls, paths: Sequence[str], root: Path, cache_dir: Path) -> "Images":
         """The files of the data set at `root`, by absolute path."""
-        return cls(tuple(paths), tuple(paths), hash_files(paths, root, cache_dir))
+        hashes, stamps = hash_files(paths, root, cache_dir)
+        return cls(tuple(paths), tuple(map(File, paths, stamps.tolist())), hashes)
 
     @classmethod
     def from_arrays(cls, arrays: Iterable[np.ndarray], tag: str) -> "Images":
@@ -95,7 +101,7 @@ class Images:
         return parallel_map(lambda item: _read(*item, size), items)
 
 
-def _fetch_cells(locations: Iterable[Location]) -> Iterator[str | TarMember | np.ndarray | bytes | None]:
+def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location | bytes]:
     """Replace parquet cells by their bytes. A row group is read whole, so once for a run of its cells."""
     held = None
     for location in locations:
@@ -115,31 +121,34 @@ def _fetch_cells(locations: Iterable[Location]) -> Iterator[str | TarMember | np
         yield ParquetCell.content(cells[location.row])
 
 
-def _read(
-    name: str, location: str | TarMember | np.ndarray | bytes | None, expected: bytes, size: int
-) -> np.ndarray | Unreadable:
-    if location is None:
-        raise VPetError(f"{name} is a placeholder for a dry run and has no pixels")
-    if isinstance(location, np.ndarray):
-        return decode(location, size, name)
-    if expected == NO_CONTENT and isinstance(location, str) and not os.path.isfile(location):  # noqa: PTH113
-        return Unreadable(name, "no such file")
+def _read(name: str, location: Location | bytes, expected: bytes, size: int) -> np.ndarray | Unreadable:
+    """What is made of the pixels is cached under the digest, so they must be the ones that it stands for."""
+    match location:
+        case np.ndarray():
+            return decode(location, size, name)
+        case File(path) if expected == NO_CONTENT and not os.path.isfile(path):  # noqa: PTH113
+            return Unreadable(name, "no such file")
+        case File(path, then) if NO_CONTENT not in (expected, then) and stamp(path) == then:
+            return decode(path, size, name)
     try:
-        data = location if isinstance(location, bytes) else _file_bytes(location)
+        data = _content(name, location)
     except OSError as error:
         if expected == NO_CONTENT:
             return Unreadable(name, error.strerror or str(error))
         raise VPetError(f"{name} can no longer be read ({error.strerror}); run again") from error
-    # What is made of these pixels is cached under the digest, so they must be the ones it stands for.
     if hash_bytes(data) != expected:
         raise VPetError(f"{name} has changed since the data set was opened; run again")
     return decode(data, size, name) if data else Unreadable(name, "empty file")
 
 
-def _file_bytes(location: str | TarMember) -> bytes:
-    if isinstance(location, str):
-        with open(location, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
-            return file.readall()
-    with Path(location.file).open("rb") as archive:
-        archive.seek(location.offset)
-        return archive.read(location.length)
+def _content(name: str, location: Location | bytes) -> bytes:
+    match location:
+        case bytes():
+            return location
+        case File(path):
+            return Path(path).read_bytes()
+        case TarMember(file, offset, length):
+            with Path(file).open("rb") as archive:
+                archive.seek(offset)
+                return archive.read(length)
+    raise VPetError(f"{name} is a placeholder for a dry run and has no pixels")

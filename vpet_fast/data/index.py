@@ -27,12 +27,12 @@ def hash_bytes(data: bytes) -> bytes:
     return hashlib.sha256(data).hexdigest()[: HASH.itemsize].encode() if data else NO_CONTENT
 
 
-def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> np.ndarray:
-    """The hash of each file of the data set at `root`, reading only those that have changed."""
+def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The hash and stamp of each file of the data set at `root`, reading only those that have changed."""
     stored = load(cache_dir, os.fsencode(root))
     known = dict(zip(stored["stamps"].tolist(), stored["hashes"].tolist(), strict=True)) if stored else {}
-    stamps = np.array([_stamp(path) for path in paths], HASH)
-    hashes = np.array([known.get(stamp, NO_CONTENT) for stamp in stamps.tolist()], HASH)
+    stamps = np.array([stamp(path) for path in paths], HASH)
+    hashes = np.array([known.get(mark, NO_CONTENT) for mark in stamps.tolist()], HASH)
     unknown = np.flatnonzero(hashes == NO_CONTENT)
     batches = [unknown[start : start + 64] for start in range(0, len(unknown), 64)]
     found = parallel_map(lambda rows: [_hash_file(paths[row]) for row in rows], batches)
@@ -41,16 +41,16 @@ def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> np.ndarray:
     keep = (stamps != NO_CONTENT) & (hashes != NO_CONTENT)
     if keep[unknown].any():
         save(cache_dir, os.fsencode(root), {"stamps": stamps[keep], "hashes": hashes[keep]})
-    return hashes
+    return hashes, stamps
 
 
 def scan_once(file: Path, scan: Callable[[Path], Arrays], cache_dir: Path) -> Arrays:
     """`scan(file)`, for a file that holds many images, computed again only if the file changes."""
-    stamp = _stamp(str(file))
-    if stamp == NO_CONTENT:
+    key = stamp(str(file))
+    if key == NO_CONTENT:
         return scan(file)
-    if not (arrays := load(cache_dir, stamp)):
-        save(cache_dir, stamp, arrays := scan(file))
+    if not (arrays := load(cache_dir, key)):
+        save(cache_dir, key, arrays := scan(file))
     return arrays
 
 
@@ -75,8 +75,8 @@ def _entry(cache_dir: Path, key: bytes) -> Path:
     return cache_dir / "index" / f"v{VERSION}-{hash_bytes(key).decode()}.npz"
 
 
-def _stamp(path: str) -> bytes:
-    """Changes whenever the file does. Unlike mtime, ctime cannot be set back by a copying tool."""
+def stamp(path: str) -> bytes:
+    """Changes whenever the file does (a copying tool can set back mtime, not ctime), or is NO_CONTENT."""
     try:
         stat = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
     except OSError:

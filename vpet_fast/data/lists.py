@@ -1,5 +1,6 @@
 """Folders with list files: the authors' archive and VTAB-1k dumps."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ LAYOUTS = {  # the lists of training, validation and test images
 
 
 def layout_of(root: Path) -> str | None:
-    return next((layout for layout, files in LAYOUTS.items() if (root / files[0]).is_file()), None)
+    return next((layout for layout, files in LAYOUTS.items() if os.access(root / files[0], os.F_OK)), None)
 
 
 def read_lists(root: Path, layout: str, cache_dir: Path) -> Splits:
