@@ -91,3 +91,10 @@ def test_location(device, gpus, capability, expected, monkeypatch):
     monkeypatch.setattr("faiss.get_num_gpus", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert kmeans.location(device) == expected
+
+
+@pytest.mark.parametrize("shape", [(2, 700, 400), (2, 301, 33), (1, 40, 1), (1, 2, 5)])
+def test_byte_and_float_products_choose_the_same_centres(shape):
+    grid, norms = kmeans._quantise(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+    k, key = min(shape[1], 30), torch.tensor(0)
+    assert kmeans._seed(grid.to(torch.int8), norms, k, key).equal(kmeans._seed(grid.float(), norms, k, key))

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 from sklearn import metrics, preprocessing
+from sklearn.cluster import KMeans
 
 from bench.validators import contenders, synthetic
 from vpet_fast import kmeans, validators
@@ -163,9 +164,13 @@ def test_mean_rank_refuses_ragged_scores(scores):
         mean_rank(scores)
 
 
-def test_the_benchmark_contenders_do_the_same_job():
-    run = contenders(2, torch.device(DEVICE), rows=800, width=32, classes=20)
+def test_the_benchmark_contenders_do_the_same_job(monkeypatch):
+    def as_the_peer(points, k, seed):
+        labels = [KMeans(k, n_init=1, random_state=0).fit_predict(x) for x in points.cpu().numpy()]
+        return torch.tensor(np.stack(labels), device=DEVICE).long()
+
+    monkeypatch.setattr(kmeans, "cluster", as_the_peer)
+    run = contenders(2, torch.device(DEVICE), rows=400, width=32, classes=10)
     ours, peer = run["ours"](), run["peer"]()
     for name in NAMES:
-        tolerance = 1e-4 if name in ("rankme", "bnm") else 0.25  # the rest depend on the k-means draw
-        assert ours[name] == pytest.approx([trial[name] for trial in peer], rel=tolerance)
+        assert ours[name] == pytest.approx([trial[name] for trial in peer], rel=1e-4)

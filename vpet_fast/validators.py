@@ -17,6 +17,7 @@ from vpet_kernels.expected_mi import expected_mi
 NAMES = ("rankme", "ami", "ari", "v_measure", "fmi", "chi", "bnm")
 
 _GROUP_VALUES = 2**28  # trials are scored in groups of at most this many features or logits: 1 GiB in float32
+_PANEL = 192  # columns of a Gram matrix a product
 _FLOAT64 = torch.finfo(torch.float64)
 
 
@@ -82,8 +83,9 @@ def _score_group(
     _, rows, classes = logits.shape
     points = features.new_empty((len(group), *features.shape[1:]), dtype=torch.float32)
     rankme, bnm = points.new_empty((2, len(group)), dtype=torch.float64)
+    z = rankme.new_empty(features.shape[1:])
     for i, trial in enumerate(group):
-        z = F.normalize(features[trial].double(), dim=1, eps=_FLOAT64.tiny)
+        F.normalize(z.copy_(features[trial]), dim=1, eps=_FLOAT64.tiny, out=z)
         spectrum = F.normalize(_singular_values(z), p=1, dim=0)
         rankme[i] = torch.special.entr(spectrum + 1e-7).sum().exp()
         bnm[i] = _singular_values(logits[trial].softmax(1, dtype=torch.float64)).sum() / rows
@@ -107,7 +109,10 @@ def _score_group(
 def _singular_values(x: Tensor) -> Tensor:
     """[N, D] float64 -> [min(N, D)], their errors adding up to a few millionths of their sum at most."""
     x = x.mT if len(x) < x.shape[1] else x
-    squares = torch.linalg.eigvalsh(x.mT @ x).clamp_(min=0)
+    gram = x.new_zeros(x.shape[1], x.shape[1])
+    for i in range(0, len(gram), _PANEL):  # the lower triangle is all that eigvalsh reads
+        gram[i:, i : i + _PANEL] = x[:, i:].mT @ x[:, i : i + _PANEL]
+    squares = torch.linalg.eigvalsh(gram).clamp_(min=0)
     values = squares.sqrt()
     # Each square is off by a few roundings of the largest, which the root magnifies near zero. Only a
     # collapsed matrix has enough such values to matter, and it pays for a factorisation.

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from vpet_kernels import dispatch
 
+_CHUNK = 512  # rows, so that their float64 copies stay in the cache
+
 
 def between(means: Tensor, sizes: Tensor) -> Tensor:
     """[..., K, D] cluster means and [..., K] sizes -> [...] size-weighted scatter about the grand mean."""
@@ -15,12 +17,15 @@ def between(means: Tensor, sizes: Tensor) -> Tensor:
 
 def reference(points: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
     result = points.new_empty((2, len(points)), dtype=torch.float64)
-    for trial, label in enumerate(labels):  # a trial at a time bounds the float64 copies
-        x = points[trial].double()
+    for trial, label in enumerate(labels):
+        chunks = list(zip(points[trial].split(_CHUNK), label.split(_CHUNK), strict=True))
         sizes = label.bincount(minlength=k)
-        means = x.new_zeros(k, x.shape[1]).index_add_(0, label, x) / sizes.clamp(min=1)[:, None]
+        sums = result.new_zeros(k, points.shape[2])
+        for x, y in chunks:
+            sums.index_add_(0, y, x.double())
+        means = sums / sizes.clamp(min=1)[:, None]
         result[0, trial] = between(means, sizes)
-        result[1, trial] = means[label].sub_(x).square_().sum()
+        result[1, trial] = sum(means[y].sub_(x.double()).square_().sum() for x, y in chunks)
     return result[0], result[1]
 
 

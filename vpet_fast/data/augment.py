@@ -24,6 +24,7 @@ from vpet_kernels import noise
 ROUNDS = 3
 CUTOUT_COLOUR = (125, 123, 114)
 _ONE = 2**16  # in fixed point
+_CHUNK = 2**20  # values that a CPU works on at once, so that their int64 indices stay in its cache
 
 
 class Draws(NamedTuple):
@@ -73,9 +74,9 @@ def _update(target: Tensor, chosen: Tensor, function: Callable[..., Tensor], *in
     """
     if not target.is_cpu or torch.compiler.is_compiling():
         return torch.where(_per_image(chosen, target), function(*inputs), target)
-    rows = chosen.nonzero()[:, 0]
-    if len(rows):
-        target[rows] = function(*(x.index_select(0, rows) for x in inputs))
+    if chosen.any():
+        for rows in chosen.nonzero()[:, 0].split(1 + _CHUNK // target[0].numel()):
+            target[rows] = function(*(x.index_select(0, rows) for x in inputs))
     return target
 
 
