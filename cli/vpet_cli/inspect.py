@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("path", metavar="DIR_OR_CSV")
 @options.cache
-@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@options.as_json
 def inspect(path: str, cache: Path | None, as_json: bool) -> None:
     """Check a data set without training on it.
 
