@@ -76,7 +76,8 @@ def _update(target: Tensor, chosen: Tensor, function: Callable[..., Tensor], *in
         return torch.where(_per_image(chosen, target), function(*inputs), target)
     if chosen.any():
         for rows in chosen.nonzero()[:, 0].split(1 + _CHUNK // target[0].numel()):
-            target[rows] = function(*(x.index_select(0, rows) for x in inputs))
+            result = function(*(x.index_select(0, rows) for x in inputs))
+            target.numpy()[rows.numpy()] = result.numpy()  # whole rows; PyTorch would copy byte by byte
     return target
 
 
@@ -172,6 +173,7 @@ def _cut_out(pixels: Tensor, cutout: Tensor) -> Tensor:
     size = pixels.shape[3]
     place = torch.arange(size, device=pixels.device) + 0.5
     covered = (place - size * cutout[:, 1:, None]).abs() < size / 4 * cutout[:, :1, None]  # [B, 2, S]
-    square = covered[:, None, 0, None, :] & covered[:, None, 1, :, None]
+    across, down = covered.to(torch.uint8).split(1, 1)
+    square = across[:, :, None] * down[..., None]  # [B, 1, S, S]
     colour = torch.stack([pixels.new_full((1, 1), level) for level in CUTOUT_COLOUR])
-    return torch.where(square, colour, pixels)
+    return pixels * (1 - square) + colour * square  # on a CPU, bytes multiply faster than `where` selects
