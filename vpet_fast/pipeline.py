@@ -67,7 +67,8 @@ def read_images(study: Study, read: Read) -> Procedure[None]:
             raise VPetError("\n  ".join([f"{len(bad)} labelled or test images cannot be read:", *bad]))
     if study.size("validation") < len(data.classes):
         raise VPetError(
-            f"{data.name} has {study.size('validation')} readable validation images for {len(data.classes)} classes"
+            f"{data.name} has {study.size('validation')} readable validation images "
+            f"for {len(data.classes)} classes"
         )
 
 

@@ -52,7 +52,7 @@ def summarise(outcome: Outcome, worker: Worker) -> dict[str, Any]:
     }
     if skipped:
         summary["notes"].append(f"Skipped {len(skipped):,} unreadable images; results.json lists them.")
-    trials = []
+    trials: list[dict[str, Any]] = []
     for family, search in outcome.teachers.items():
         trials += _trials("teacher", family, search)
         if search.diverged:

@@ -58,12 +58,11 @@ class Runner:
     def estimate(self, job: Job) -> float:
         """Its seconds on one device."""
         if job.flops and not self._rate:
-            runtime = self.launcher.runtime
-            self._rate = runtime.product_rate() * EFFICIENCY[runtime.device.type]
+            self._rate = self.launcher.product_rate() * EFFICIENCY[self.launcher.runtime.device.type]
         return job.host_seconds + (job.flops and job.flops / self._rate)
 
     def _missing(self, jobs: Iterable[Job], known: set[str], found: set[str]) -> list[list[Job]]:
-        """The jobs that are neither `known` nor cached, with what they need, in waves that can run at once."""
+        """The jobs neither `known` nor cached, with what they need, in waves that can run at once."""
         depth: dict[str, int] = {}
         waves: dict[int, list[Job]] = defaultdict(list)
 
@@ -88,7 +87,7 @@ class Runner:
         """What running it would compute. Where a winner is not known yet, a grid's first trial stands in."""
         known: set[str] = set()
         found: set[str] = set()
-        stages = []
+        stages: list[dict[str, Any]] = []
         for title, jobs in procedure(self.worker.peek):
             missing = [job for wave in self._missing(jobs, known, found) for job in wave]
             stages.append(
@@ -136,9 +135,10 @@ class Runner:
 
             for wave in waves:
                 self.launcher.run(self._tasks(wave, cost), report)
+        self.cached.update(cost)  # those that this sweep did not compute, another did
 
     def _tasks(self, jobs: list[Job], cost: dict[str, float]) -> list[list[Job]]:
-        """The groups, cut so that none is more than one worker's share."""
+        """The groups, cut so that none is more than one worker's share; the longest first."""
         groups: dict[Hashable, list[Job]] = defaultdict(list)
         for job in jobs:
             groups[job.kind, job.group].append(job)
@@ -147,4 +147,4 @@ class Runner:
         for group in groups.values():
             pieces = min(len(group), math.ceil(sum(cost[job.digest] for job in group) / share - 1e-6)) or 1
             tasks += [group[piece::pieces] for piece in range(pieces)]
-        return tasks
+        return sorted(tasks, key=lambda task: -sum(cost[job.digest] for job in task))

@@ -35,7 +35,7 @@ def check_names(settings: Settings) -> None:
 
 class Study:
     def __init__(self, data: Dataset, settings: Settings, precision: str, weights: bool = True) -> None:
-        """`precision` stands where the settings say "auto". Without `weights`, jobs serve only for planning."""
+        """`precision` stands where the settings say "auto". Without `weights`, it can only plan."""
         check_names(settings)
         self.data, self.settings, self.labels = data, settings, Labels(data.labels)
         self.precision = precision if settings.precision == "auto" else settings.precision

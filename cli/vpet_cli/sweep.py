@@ -59,8 +59,8 @@ def _heading(plan: dict[str, Any]) -> str:
     images = ", ".join(f"{count:,} {split}" for split, count in data["images"].items())
     return (
         f"{data['name']}: {len(data['classes'])} classes; {images} images\n"
-        f"{plan['method']} with preset {plan['preset']}, seed {settings['seed']}, {settings['image_size']} px; "
-        f"student {plan['student']}"
+        f"{plan['method']} with preset {plan['preset']}, seed {settings['seed']}, "
+        f"{settings['image_size']} px; student {plan['student']}"
     )
 
 

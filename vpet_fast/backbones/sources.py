@@ -54,7 +54,7 @@ def _timm(name: str) -> Source:
             name = quick
     build = partial(timm.create_model, name, num_classes=0)
     with torch.device("meta"):
-        config = build().pretrained_cfg
+        config: Any = build().pretrained_cfg
 
     def pretrained(**options: Any) -> Any:
         if name.startswith("local-dir:"):  # never timm's own loader, which would also take a pickle

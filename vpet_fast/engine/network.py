@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from vpet_fast.backbones import ACTIVATIONS, Architecture, Backbone
 from vpet_fast.engine.runtime import Runtime
 from vpet_fast.tuners import Block, Tuner, Weights
-from vpet_kernels import noise
 from vpet_kernels.attention import attention
 from vpet_kernels.linear import Linear, Packed, linear, pack, per_trial
 
@@ -24,13 +23,13 @@ def _norm(block: Block, name: str, x: Tensor) -> Tensor:
     return torch.addcmul(per_trial(bias, x.ndim), F.layer_norm(x, shape, eps=eps), per_trial(weight, x.ndim))
 
 
-def _open(arch: Architecture, frozen: Weights, params: Weights, dtype: torch.dtype, *rest: object) -> Block:
-    return Block(arch, frozen | {name: p.to(dtype) for name, p in params.items()}, *rest)  # type: ignore[arg-type]
+def _cast(params: Weights, dtype: torch.dtype) -> Weights:
+    return {name: p.to(dtype) for name, p in params.items()}
 
 
 def run_stem(pixels: Tensor, arch: Architecture, frozen: Weights, params: Weights) -> Tensor:
     """uint8 [T, B, 3, S, S] -> tokens."""
-    stem = _open(arch, frozen, params, frozen["pos_embed"].dtype, {})
+    stem = Block(arch, frozen | _cast(params, frozen["pos_embed"].dtype), {})
     trials, batch, width = *pixels.shape[:2], arch.width
     patches = pixels.view(trials, batch, 3, arch.grid, arch.patch, arch.grid, arch.patch)
     patches = patches.permute(0, 1, 3, 5, 2, 4, 6).reshape(trials, batch, arch.grid**2, -1)
@@ -60,7 +59,7 @@ def run_block(
     drop_path: Tensor | None,
     last: bool,
 ) -> Tensor:
-    block = _open(arch, frozen, params, x.dtype, packed, key, drop_path)
+    block = Block(arch, frozen | _cast(params, x.dtype), packed, key, drop_path)
     x = tuner.enter(block, x)
     normed = _norm(block, "norm1", x)
     qkv = tuner.linear(block, "attn.qkv", normed)
@@ -127,14 +126,15 @@ class Network:
         pixels: Tensor,  # uint8 [T, B, 3, S, S]
         tuner: Tuner,
         params: Weights,  # [T, ...] each
-        keys: Tensor | None = None,  # [depth + 1, T], from `draw_keys`; None at inference
+        keys: Tensor | None = None,  # [depth + 1, T]: each block's, then the head's; None at inference
         drop_path: Tensor | None = None,  # [depth, T]
         compiled: bool = False,
     ) -> Tensor:
         """The class token after the final norm: float32 [T, B, D]."""
         outer, blocks = _split(params, self.arch.depth)
         outer = {name: p for name, p in outer.items() if name in self.outer}
-        stem, block = (self.runtime.compile(f) if compiled else f for f in (run_stem, run_block))
+        stem = self.runtime.compile(run_stem) if compiled else run_stem
+        block = self.runtime.compile(run_block) if compiled else run_block
         x = stem(pixels, self.arch, self.outer, outer)
         if compiled and torch.is_grad_enabled() and blocks[0] and not x.requires_grad:
             x = (
@@ -151,8 +151,3 @@ class Network:
 
     def logits(self, features: Tensor, tuner: Tuner, params: Weights, keys: Tensor | None = None) -> Tensor:
         return tuner.head(Block(self.arch, params, {}, None if keys is None else keys[-1]), features)
-
-
-def draw_keys(seeds: Tensor, step: Tensor, depth: int) -> Tensor:
-    """[T] seeds -> [depth + 2, T]: a step's key for its images, then one for each block and the head."""
-    return noise.bits(noise.fold(seeds, step), depth + 2).T.contiguous()

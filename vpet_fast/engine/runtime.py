@@ -87,7 +87,9 @@ class Runtime:
         if not self.gpu:
             return psutil.virtual_memory().available
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
+        return int(min(free, allowed - torch.cuda.memory_reserved(self.device)))
 
     def product_rate(self) -> float:
         """FLOP/s of a large matrix product, measured now."""

@@ -1,5 +1,6 @@
 """The one training loop: T trials at once over one frozen backbone."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from vpet_fast.data.augment import augment
 from vpet_fast.engine.feed import Feed, shuffled
-from vpet_fast.engine.network import Network, draw_keys
+from vpet_fast.engine.network import Network
 from vpet_fast.engine.optimizer import StackOptimizer
 from vpet_fast.engine.runtime import Graphed
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
 from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Weights
 from vpet_kernels import noise
+
+KEY_STEPS = 256  # whose random keys are drawn at once
 
 
 class Data(NamedTuple):
@@ -40,10 +43,10 @@ def stack_depth(network: Network, trial: Trial, count: int) -> int:
     runtime, arch, kind = network.runtime, network.arch, TUNERS[trial.peft].kind
     views = OBJECTIVES[trial.objective].views(trial).values()
     rows = trial.batch * arch.tokens * sum(view.grad for view in views)
-    # A block saves 9 D and the MLP's hidden layer for each token; training its weights saves their inputs too.
+    # A block saves 9 D and the MLP's hidden layer for each token, and more if its weights train.
     saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
     if kind == "full":
-        saved = 1.5 * saved + 20 * sum(weight.numel() for weight in network.backbone.state.values())
+        saved += saved // 2 + 20 * sum(weight.numel() for weight in network.backbone.state.values())
     # Two cores are busy with a few thousand rows; beyond that a stack only falls out of the CPU's cache.
     useful = count if runtime.gpu or kind == "probe" else 1024 * torch.get_num_threads() // rows
     fits = count if kind == "probe" else int(0.7 * runtime.free_memory() / saved)
@@ -111,14 +114,21 @@ class Trainer:
             for source, feed in enumerate(self.feeds.values())
         ]
         self.step.fill_(self.done)
+        keys = (row for first in itertools.count(self.done, KEY_STEPS) for row in self._keys(first))
         while self.done < trial.steps:
-            inputs = []
+            inputs = [next(keys)]
             for feed, order in zip(self.feeds.values(), orders, strict=True):
                 inputs += feed(np.stack([next(rows) for rows in order]))
             with torch.enable_grad():
                 self.graphed(self._step, *inputs)
             self.done += 1
             yield self.done
+
+    def _keys(self, first: int) -> Tensor:
+        """[KEY_STEPS, views + depth + 1, T]: each step's keys for its views, the blocks and the head."""
+        steps = torch.arange(first, first + KEY_STEPS, device=self.runtime.device)
+        keys = noise.bits(noise.fold(self.trial_seeds, steps[:, None]), self.network.arch.depth + 2)
+        return torch.cat([noise.bits(keys[..., 0], len(self.views[0])), keys[..., 1:]], -1).mT.contiguous()
 
     def _view(self, name: str, images: Tensor, keys: Tensor) -> Tensor:
         """[seeds, B, ...] inputs -> [T, B, ...], as each trial augments them."""
@@ -134,18 +144,17 @@ class Trainer:
                 made[seed, kind] = view
         return torch.stack([made[pair] for pair in wanted])
 
-    def _step(self, rows: Tensor, images: Tensor, targets: Tensor, *unlabeled: Tensor) -> None:
+    def _step(self, keys: Tensor, rows: Tensor, images: Tensor, targets: Tensor, *unlabeled: Tensor) -> None:
         network, views, batch = self.network, self.views[0], self.trials[0].batch
         sources = {"labeled": (rows, images), "unlabeled": unlabeled}
-        keys = self.runtime.compile(draw_keys)(self.trial_seeds, self.step, network.arch.depth)
-        image_keys = dict(zip(views, self.runtime.compile(noise.bits)(keys[0], len(views)).T, strict=True))
+        image_keys = dict(zip(views, keys[: len(views)], strict=True))
         batches = {}
         for grad in (False, True):  # all views of a kind go through the backbone together
             names = [name for name, view in views.items() if view.grad == grad]
             if not names:
                 continue
             x = torch.cat([self._view(n, sources[views[n].source][1], image_keys[n]) for n in names], 1)
-            dropout, drop_path = (keys[1:], self.drop_path) if grad else (None, None)
+            dropout, drop_path = (keys[len(views) :], self.drop_path) if grad else (None, None)
             with torch.set_grad_enabled(grad):
                 if x.dtype == torch.uint8:
                     x = network.features(

@@ -24,6 +24,12 @@ from vpet_fast.tuners import TUNERS, Weights
 CHECKPOINT = "checkpoint"  # the one kind of entry that is rewritten; its key is its trial's
 
 
+def image_passes(trial: Trial) -> float:
+    """A step's cost in forward passes of a batch. Backward is one more, and two if the weights train."""
+    passes = {"probe": 1.0, "peft": 2.05, "full": 3.0}[TUNERS[trial.peft].kind]
+    return sum(passes if view.grad else 1 for view in OBJECTIVES[trial.objective].views(trial).values())
+
+
 @dataclass(frozen=True, eq=False)
 class Labels:
     values: np.ndarray  # [N] int64
@@ -61,11 +67,7 @@ class Train(Job):
     def flops(self) -> float:
         if isinstance(self.inputs, Features):
             return 0
-        # A backward pass costs one forward pass for the activations, and one more for the weights.
-        passes = {"probe": 1.0, "peft": 2.05, "full": 3.0}[TUNERS[self.trial.peft].kind]
-        views = OBJECTIVES[self.trial.objective].views(self.trial).values()
-        images = self.trial.steps * self.trial.batch
-        return images * self.backbone.arch.flops * sum(passes if view.grad else 1 for view in views)
+        return self.trial.steps * self.trial.batch * image_passes(self.trial) * self.backbone.arch.flops
 
     @property
     def host_seconds(self) -> float:
@@ -94,7 +96,7 @@ class Train(Job):
             array(first.inputs, "inputs"),
             targets,
             first.classes,
-            first.unlabeled and array(first.unlabeled, "inputs"),
+            array(first.unlabeled, "inputs") if first.unlabeled else None,
         )
         depth = stack_depth(worker.network(first.backbone, first.precision), first.trial, len(jobs))
         while waiting:
@@ -126,7 +128,7 @@ def _train_stack(jobs: Sequence[Train], data: Data, worker: Worker) -> list[Trai
             trainer.load(t, entry.arrays)
 
     def store(kind: str, t: int) -> None:
-        with cache.write(kind, jobs[t].digest) as entry:
+        with cache.write(kind, jobs[t].digest, replace=kind == CHECKPOINT) as entry:
             entry.meta["done"] = trainer.done
             for name, array in trainer.save(t, resumable=kind == CHECKPOINT).items():
                 entry.add(name, array)

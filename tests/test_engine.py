@@ -1,0 +1,247 @@
+import copy
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import timm
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from conftest import DEVICES, tinted
+from stacks import DATA, LABELS, PIXELS, model, network, normalised, train
+from vpet_fast.engine import Network, Runtime, Trainer, runtime, stack_depth
+from vpet_fast.engine.feed import Feed, shuffled
+from vpet_fast.engine.optimizer import schedule
+from vpet_fast.objectives import OBJECTIVES
+from vpet_fast.spec import Trial
+from vpet_fast.tuners import TUNERS, Block, Tuner
+
+METHODS = [(name, "supervised") for name in TUNERS] + [
+    ("lora", name) for name in OBJECTIVES if name != "supervised"
+]
+
+
+def trial(peft="lora", objective="supervised", **changes):
+    lr = 1e-3 if TUNERS[peft].kind == "full" else 3e-3
+    return replace(Trial(peft, lr, objective=objective, batch=6, epochs=2, epoch_steps=2), **changes)
+
+
+def assert_same(first, second, **tolerance):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], err_msg=name, **tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("peft", "objective"), METHODS)
+def test_every_method_starts_unchanged_learns_and_stacks(tiny_dino, peft, objective, device):
+    net, first = network(tiny_dino, device), trial(peft, objective, epochs=15)
+    frozen = net.features(PIXELS[None].to(device), Tuner(), {})
+    start = net.features(PIXELS[None].to(device), TUNERS[peft], Trainer(net, [first], DATA).params)
+    assert torch.allclose(start, frozen, atol=1e-5) == (peft != "vpt-deep")
+
+    alone = train(net, [first])
+    predicted = model(alone)(torch.from_numpy(tinted(LABELS, seed=9)))[1].argmax(1).cpu().numpy()
+    assert (predicted == LABELS).mean() > 0.9
+    begun = Trainer(net, [first], DATA).params
+    assert all((alone.params[name] != p).any() for name, p in begun.items()), "a trainable never moved"
+
+    rank = TUNERS[peft].rank and 2
+    short = replace(first, epochs=2)
+    trials = [replace(short, lr=short.lr / 3, seed=1, augment="strong", drop_path=0.3, rank=rank), short]
+    stack = train(net, trials)
+    for t, each in enumerate(trials):
+        single = train(net, [each])
+        assert_close(stack.losses[t], single.losses[0], atol=1e-5, rtol=1e-4)
+        assert_close(model(stack, t)(PIXELS), model(single)(PIXELS), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("peft", ["lora", "adaptformer", "full"])
+def test_a_diverging_trial_leaves_its_neighbours_unchanged(tiny_clip, peft, precision, device):
+    net, good = network(tiny_clip, device, precision), trial(peft)
+    calm, wild = (train(net, [good, replace(good, lr=lr), replace(good, seed=1)]) for lr in (1e-3, 1e38))
+    assert not wild.losses[1].isfinite().all()
+    for t in (0, 2):
+        assert_same(
+            calm.save(t),
+            wild.save(t),
+            rtol=0 if device == "cpu" else 0.05,
+            atol=0 if device == "cpu" else 2e-2,
+        )
+
+
+def test_training_equals_a_plain_timm_and_peft_loop(tiny_dino, monkeypatch):
+    monkeypatch.setattr(Block, "mask", lambda *_: None)
+    net, spec = network(tiny_dino), trial(augment="none", epochs=5, weight_decay=0.5, warmup=0.2)
+    start = Trainer(net, [spec], DATA).params
+    vit = timm.create_model(tiny_dino, pretrained=True, num_classes=0)
+    vit = peft.get_peft_model(vit, peft.LoraConfig(r=4, lora_alpha=4, target_modules=["qkv"]))
+    head = torch.nn.Linear(32, 3)
+    with torch.no_grad():
+        head.weight.zero_(), head.bias.zero_()
+        for i, block in enumerate(vit.blocks):
+            block.attn.qkv.lora_A["default"].weight.copy_(start[f"blocks.{i}.lora.a"][0])
+    matrices = [head.weight, *(p for p in vit.parameters() if p.requires_grad)]
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices}, {"params": [head.bias], "weight_decay": 0}], weight_decay=0.5
+    )
+    losses = []
+    for step, rows in zip(range(10), shuffled(12, 6, (0, 0)), strict=False):
+        factor = (step + 1) / 3 if step < 2 else math.cos(7 / 16 * math.pi * (step - 2) / 8)
+        for group in optimizer.param_groups:
+            group["lr"] = spec.lr * factor
+        logits = head(vit(normalised(torch.from_numpy(DATA.labeled[rows]), net.arch)))
+        losses.append(F.cross_entropy(logits, torch.from_numpy(LABELS[rows])))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    ours = train(net, [spec])
+    assert_close(ours.losses[0], torch.stack(losses), atol=1e-5, rtol=1e-4)
+    assert_close(model(ours)(PIXELS)[1], head(vit(normalised(PIXELS, net.arch))), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp16_scales_each_trials_loss_and_skips_only_its_overflow(tiny_clip, device):
+    spec = trial(epochs=6)
+    exact = train(network(tiny_clip, device), [spec])
+    trainer = Trainer(network(tiny_clip, device, "fp16"), [spec, spec], DATA._replace(unlabeled=None))
+    trainer.load(0, {"loss_scale": np.float32(1024)})
+    trainer.load(1, {"loss_scale": np.float32(2.0**40)})
+    list(trainer.run())
+    assert_close(trainer.losses[0], exact.losses[0], atol=0.02, rtol=0.02)
+    first, second = trainer.save(0, resumable=True), trainer.save(1, resumable=True)
+    assert first["loss_scale"] == 1024 and first["step/head.bias"] == 12
+    assert second["loss_scale"] == 2.0**29 and second["step/head.bias"] == 1  # a zero head passes no gradient
+    assert all(np.isfinite(array).all() for array in second.values())
+
+
+@pytest.mark.parametrize("objective", ["supervised", "flexmatch", "finessl-one-head"])
+def test_a_trial_resumes_exactly(tiny_dino, objective):
+    net, spec = network(tiny_dino), trial(objective=objective, augment="strong", drop_path=0.2, epochs=4)
+    broken, resumed = Trainer(net, [spec], DATA), Trainer(net, [spec], DATA)
+    resumed.done = list(itertools.islice(broken.run(), 3))[-1]
+    resumed.load(0, broken.save(0, resumable=True))
+    list(resumed.run())
+    whole = Trainer(net, [spec], DATA)
+    list(whole.run())
+    assert_same(resumed.save(0, resumable=True), whole.save(0, resumable=True), rtol=0)
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__.split(".")[0])
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("peft", "objective"), METHODS)
+def test_a_step_never_reads_the_device_or_copies_from_the_host(tiny_dino, peft, objective):
+    """The meta device has no values, so a host read raises; both would break a CUDA graph."""
+    cpu = network(tiny_dino)
+    trials = [trial(peft, objective, augment="strong", drop_path=0.1), trial(peft, objective, seed=1)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vpet_fast.engine.train.StackOptimizer", lambda *_: None)  # fused ones refuse meta
+        trainer = Trainer(Network(cpu.backbone, Runtime(torch.device("meta"), "bf16", False)), trials, DATA)
+
+    class Backward:
+        def step(self, losses, step):
+            self.grads = torch.autograd.grad(losses.sum(), list(trainer.params.values()))
+
+    trainer.optimizer = Backward()
+    inputs = [x.to("meta") for feed in trainer.feeds.values() for x in feed(np.zeros((2, 6), np.int64))]
+    keys = trainer._keys(0)[0]
+    with Watch() as watch:
+        trainer._step(keys, *inputs)
+    assert len(trainer.optimizer.grads) == len(trainer.params)
+    assert not {"lift_fresh", "nonzero", "_local_scalar_dense"} & set(watch.names)
+
+
+@pytest.mark.parametrize("peft", ["lora", "adaptformer"])
+def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    from conftest import write_backbone
+
+    counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: real(f, backend=counter, fullgraph=True, **options)
+    )
+    monkeypatch.setattr("vpet_fast.engine.network.pack", lambda weight: None)  # as on a GPU
+    monkeypatch.setattr("vpet_fast.engine.infer.WORTH_COMPILING", 0)
+    monkeypatch.setattr("vpet_fast.engine.infer.CPU_TOKENS", 8 * 21)
+    runtime._compile.cache_clear()
+    torch._dynamo.reset()
+    eager = network(write_backbone(tmp_path, "vit_small_patch14_reg4_dinov2", depth=4))
+    compiled = Network(eager.backbone, replace(eager.runtime, compiled=True))
+    trials = [trial(peft, drop_path=0.2, rank=4), trial(peft, rank=2)]
+    ours = train(compiled, trials)
+    assert counter.frame_count == 3  # the augmentation, the stem, and one for three blocks
+    assert_close(ours.losses, train(eager, trials).losses)
+    train(compiled, [replace(each, lr=0.1, seed=3) for each in trials])
+    assert counter.frame_count == 3
+    [(features, logits)] = model(ours).stream(DATA.unlabeled)  # 8 + 8 + 4 images
+    assert counter.frame_count == 5
+    assert_close((torch.tensor(features), torch.tensor(logits)), model(ours)(torch.tensor(DATA.unlabeled)))
+    runtime._compile.cache_clear()
+
+
+def test_a_weak_view_runs_without_a_graph(tiny_dino, monkeypatch):
+    net, seen = network(tiny_dino), []
+    real = net.features
+    monkeypatch.setattr(net, "features", lambda *a: seen.append(real(*a)) or seen[-1])
+    train(net, [trial(objective="fixmatch", epochs=1, epoch_steps=1)])
+    assert [(x.shape[1], x.requires_grad) for x in seen] == [(6, False), (12, True)]
+
+
+def test_stack_depth_follows_free_memory(monkeypatch):
+    from vpet_fast import backbones
+
+    net = copy.copy(network("in21k-s@random"))
+    net.arch, net.runtime = (
+        backbones.load("dinov2", weights=False).arch,
+        Runtime(torch.device("cuda"), "bf16", True),
+    )
+    depths = []
+    for gibibytes in (1, 15, 40, 78):
+        monkeypatch.setattr(Runtime, "free_memory", lambda self, size=gibibytes: size * 2**30)
+        depths.append(stack_depth(net, Trial("lora", 1e-3), 24))
+    assert depths == [1, 4, 12, 24]
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.integers(1, 40), st.integers(1, 50), st.integers(0, 20))
+def test_batches_are_full_cover_every_epoch_and_resume(count, batch, start):
+    batches = list(itertools.islice(shuffled(count, batch, (7,)), start + 2 * count))
+    assert {len(rows) for rows in batches} == {batch}
+    epochs = np.concatenate(batches)[: 2 * count].reshape(2, count)
+    assert (np.sort(epochs) == np.arange(count)).all()
+    assert (next(shuffled(count, batch, (7,), start)) == batches[start]).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_feed_gives_the_rows_asked_for(device, reused):
+    feed = Feed([DATA.labeled, LABELS], Runtime.on(device), reused)
+    asked = np.random.default_rng(0).integers(0, 12, (20, 2, 5))
+    for rows, batch in zip(asked, [feed(rows) for rows in asked], strict=True):
+        for tensor, expected in zip(batch, (rows, DATA.labeled[rows], LABELS[rows]), strict=True):
+            assert (tensor.cpu().numpy() == expected).all()
+
+
+def test_the_schedule_warms_up_over_a_fortieth_and_ends_near_a_fifth():
+    factors = schedule(400, 0.025)
+    assert factors.argmax() == 10 and factors[10] == 1
+    assert_close(factors[:11].diff(), torch.full((10,), 1 / 11))
+    assert factors[-1] == pytest.approx(math.cos(7 / 16 * math.pi), abs=0.005)
