@@ -1,0 +1,215 @@
+"""`python -m bench`. Each result goes to standard error and to --out as soon as it is measured."""
+
+import functools
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+from bench.timing import Contender, race
+from bench.workloads import ENDLESS, Bench
+from vpet_fast import VPetError, kmeans
+from vpet_fast.diagnosis import versions
+from vpet_fast.engine import Runtime
+from vpet_fast.objectives import OBJECTIVES
+from vpet_fast.spec import Trial
+from vpet_fast.tuners import TUNERS
+
+Results = Iterator[tuple[str, dict[str, Any]]]
+_BOTH = ("lora", "adaptformer")
+_SHARED = [
+    click.option("--backbone", help="[default: clip on a GPU, dinov2-s on a CPU]"),
+    click.option("--image-size", default=224, show_default=True),
+    click.option("--classes", default=47, show_default=True),
+    click.option("--device"),
+    click.option(
+        "--search",
+        type=click.Choice(["eager", "greedy", "full"]),
+        default="greedy",
+        show_default=True,
+        help="How widely to look for the peer's best set-up.",
+    ),
+    click.option("--rounds", default=5, show_default=True),
+    click.option("--memory", type=float, metavar="GIB", help="Use no more of the GPU's memory than this."),
+    click.option(
+        "--out", type=click.Path(path_type=Path), help="Append each result to this JSON Lines file."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print all results as one JSON object."),
+]
+peft_option = click.option(
+    "--peft", multiple=True, default=_BOTH, type=click.Choice(list(TUNERS)), show_default=True
+)
+
+
+@click.group()
+def main() -> None:
+    """Time vpet-fast against the best plain PyTorch set-up. Only fidelity and accuracy need real weights."""
+
+
+def command(function: Callable[..., Results]) -> Callable[..., Results]:
+    """Registers a generator of named results. The first one's figures also head the JSON."""
+
+    @functools.wraps(function)
+    def run(
+        backbone: str | None,
+        device: str | None,
+        memory: float | None,
+        out: Path | None,
+        as_json: bool,
+        **given: Any,
+    ) -> None:
+        try:
+            runtime = Runtime.on(device)
+            shared = {name: given.pop(name) for name in ("image_size", "classes", "search", "rounds")}
+            bench = Bench(backbone or ("clip" if runtime.gpu else "dinov2-s"), runtime=runtime, **shared)
+            if memory and runtime.gpu:
+                total = torch.cuda.mem_get_info(runtime.device)[1]
+                torch.cuda.set_per_process_memory_fraction(min(1.0, memory * 2**30 / total), runtime.device)
+            machine = {"device": runtime.description, "backbone": bench.backbone, "versions": versions()}
+            results, start = {}, time.perf_counter()
+            with runtime.active():
+                for name, result in function(bench, **given):
+                    results[name] = result
+                    figures = (f"{key} {value}" for key, value in result.items() if key != "details")
+                    click.echo(f"{name}: {', '.join(figures)}", err=as_json)
+                    if out:
+                        with out.open("a") as file:
+                            print(json.dumps({"name": name} | result | machine), file=file)
+        except VPetError as error:
+            raise click.ClickException(str(error)) from error
+        if as_json:
+            machine |= {
+                "product_tflops": round(runtime.product_rate() / 1e12, 2),
+                "seconds": round(time.perf_counter() - start),
+            }
+            click.echo(json.dumps(next(iter(results.values())) | machine | {"results": results}, indent=1))
+
+    main.command(function.__name__.rstrip("_"))(
+        functools.reduce(lambda f, option: option(f), reversed(_SHARED), run)
+    )
+    return function
+
+
+@command
+@peft_option
+@click.option("--batch", multiple=True, default=(16, 32), show_default=True)
+def train(bench: Bench, peft: tuple[str, ...] = _BOTH, batch: tuple[int, ...] = (16, 32)) -> Results:
+    """The teacher grid, in images a second."""
+    for name in peft:
+        for size in batch:
+            yield f"train {name} batch {size}", bench.teachers(name, size)
+
+
+@command
+@peft_option
+@click.option("--batch", default=32, show_default=True)
+@click.option("--rank", type=int)
+def student(bench: Bench, peft: tuple[str, ...] = _BOTH, batch: int = 32, rank: int | None = None) -> Results:
+    """One student, in images a second."""
+    for name in peft:
+        yield (
+            f"student {name}",
+            bench.train([Trial(name, 1e-3, rank, batch=batch, epochs=ENDLESS)], fp32=True),
+        )
+
+
+@command
+@peft_option
+def infer(bench: Bench, peft: tuple[str, ...] = _BOTH) -> Results:
+    """Pseudo-labelling and validation, in images a second."""
+    for name in peft:
+        yield f"infer {name}", bench.infer(name)
+
+
+@command
+@click.option("--only", multiple=True, help="A PEFT or SSL method.  [default: all but LoRA and AdaptFormer]")
+@click.option("--batch", default=16, show_default=True)
+def methods(bench: Bench, only: tuple[str, ...], batch: int) -> Results:
+    """The other PEFT methods, and the SSL methods with LoRA, over three learning rates, in images a second."""
+    for name in only or [name for name in (*TUNERS, *OBJECTIVES) if name not in (*_BOTH, "supervised")]:
+        peft, objective = (name, "supervised") if name in TUNERS else ("lora", name)
+        trials = [
+            Trial(peft, lr, objective=objective, batch=batch, epochs=ENDLESS) for lr in (1e-4, 1e-5, 1e-6)
+        ]
+        yield f"method {name}", bench.train(trials, sample=1)
+
+
+@command
+def kernels(bench: Bench) -> Results:
+    """Each kernel against its compiled reference, in GB a second. On a CPU, ours is the eager reference."""
+    from bench.kernels import contenders
+    from vpet_kernels.checks import OPS
+
+    runtime = bench.runtime
+    source = torch.zeros(2**28, dtype=torch.uint8, device=runtime.device)
+    copy = Contender(functools.partial(source.clone().copy_, source), 2 * source.nbytes / 1e9)
+    for name in OPS:
+        ours, peer, moved = contenders(name, runtime.device, runtime.dtype, bench.network.arch.width)
+        sides = {"ours": Contender(ours, moved / 1e9), "peer": Contender(peer, moved / 1e9)}
+        memory_bound = name not in ("lora", "expected_mi")  # lora includes the frozen product
+        yield f"kernel {name}", race(sides | ({"copy": copy} if memory_bound else {}), runtime, bench.rounds)
+
+
+@command
+def validators(bench: Bench) -> Results:
+    """The seven validators on 17,401 x 768 with 397 classes, in trials a second."""
+    from bench.validators import contenders
+
+    device, trials = bench.runtime.device, 24 if bench.runtime.gpu else 3
+    # scikit-learn takes one trial after another, so one of them gives its rate.
+    sides = {
+        "ours": Contender(contenders(trials, device)["ours"], trials, warm_up=1),
+        "peer": Contender(contenders(1, device)["peer"], warm_up=0),
+    }
+    yield "validators", race(sides, bench.runtime, min(2, bench.rounds)) | {"faiss": kmeans.location(device)}
+
+
+@command
+def all_(bench: Bench) -> Results:
+    """train, student, infer, kernels and validators."""
+    for part in (train, student, infer, kernels, validators):
+        yield from part(bench)
+
+
+@command
+@click.option("--dataset", default="dtd", show_default=True)
+@click.option("--shots", type=int)
+@click.option("--preset", default="paper", show_default=True)
+@click.option(
+    "--run/--project", "real", default=None, help="Also run ours for real.  [default: dtd on a GPU]"
+)
+def sweep(bench: Bench, dataset: str, shots: int | None, preset: str, real: bool | None) -> Results:
+    """A whole sweep, in seconds. The peer's side is always projected from timed stages."""
+    from bench.sweep import measure
+
+    real = bench.runtime.gpu and dataset == "dtd" if real is None else real
+    yield (
+        "sweep",
+        measure(bench, dataset, shots, preset, click.get_current_context().params["backbone"], real),
+    )
+
+
+@command
+@click.option("--steps", default=200, show_default=True)
+@click.option("--lr", default=1e-4, show_default=True)
+def fidelity(bench: Bench, steps: int, lr: float) -> Results:
+    """The loss's mean distance from fp32's, with pretrained weights."""
+    from bench.fidelity import measure
+
+    yield "fidelity", measure(bench.backbone, bench.image_size, bench.runtime, steps, lr)
+
+
+@command
+def reading(bench: Bench) -> Results:
+    """Decoding and resizing against torchvision's ImageFolder, and re-opening a large folder."""
+    from bench.reading import measure
+
+    yield "reading", measure()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""A whole sweep of a benchmark set's size: projected from timed stages, or run from a cold start."""
+
+import os
+import tempfile
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from bench import validators
+from bench.timing import Contender
+from bench.workloads import ENDLESS, Bench
+from vpet_fast import spec
+from vpet_fast.cache import Cache
+from vpet_fast.data import Dataset, Images, describe_dataset
+from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
+from vpet_fast.launch import open_launcher
+from vpet_fast.pipeline import stages
+from vpet_fast.runner import Runner
+from vpet_fast.study import Study
+
+
+def _jobs(study: Study) -> list[Job]:
+    found: dict[str, Job] = {}
+    waiting = [job for stage in stages(study, lambda job: None) for job in stage.jobs]
+    while waiting:
+        if found.setdefault((job := waiting.pop()).digest, job) is job:
+            waiting += job.needs
+    return list(found.values())
+
+
+def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, Any]:
+    """Seconds for the backbone work and the validators of the same jobs, compiling included, pixels cached."""
+    study = Study(data, settings, bench.runtime.precision, weights=False)
+    grids: dict[object, list[Train]] = {}
+    inferred: Counter[tuple[str, str]] = Counter()
+    scored = 0
+    for job in _jobs(study):
+        if isinstance(job, Train) and job.flops:
+            grids.setdefault(job.group, []).append(job)
+        elif isinstance(job, Outputs) and job.flops:
+            inferred[job.model.backbone.name, job.model.trial.peft] += job.inputs.count
+        elif isinstance(job, Features):
+            inferred[job.backbone.name, "lora"] += job.count  # merged LoRA is the plain backbone
+        scored += isinstance(job, Scores)
+
+    benches = {name: replace(bench, backbone=name, classes=len(data.classes)) for name in study.backbones}
+    seconds: dict[str, dict[str, float]] = {"ours": {}, "peer": {}}
+
+    def add(stage: str, images: int, rates: dict[str, Any]) -> None:
+        for side, spent in seconds.items():
+            spent[stage] = (
+                spent.get(stage, 0) + images / rates[side] + rates["details"][side]["compile_seconds"]
+            )
+
+    for jobs in grids.values():
+        trials = sorted(
+            (replace(job.trial, epochs=ENDLESS, epoch_steps=1) for job in jobs),
+            key=lambda t: (t.lr, t.rank, t.drop_path),
+        )
+        images = jobs[0].trial.steps * jobs[0].trial.batch * len(jobs[0].trial.augment.split("+")) * len(jobs)
+        add("training", images, benches[jobs[0].backbone.name].train(trials, sample=2))
+    for (name, peft), images in inferred.items():
+        add("inference", images, benches[name].infer(peft, fp32=False))
+    width = study.backbones[settings.student_family[0]].arch.width
+    sides = validators.contenders(1, bench.runtime.device, len(data.validation), width, len(data.classes))
+    for side, call in sides.items():
+        seconds[side]["validators"] = (
+            scored * Contender(call, warm_up=side == "ours").warm(bench.runtime).seconds
+        )
+    totals = {side: round(sum(spent.values())) for side, spent in seconds.items()}
+    return {f"{side}_projected_seconds": total for side, total in totals.items()} | {
+        "projected_over_peer": round(totals["peer"] / totals["ours"], 2),
+        "projected_stages": {
+            side: {k: round(v) for k, v in spent.items()} for side, spent in seconds.items()
+        },
+    }
+
+
+def run(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, Any]:
+    """Ours for real, on generated images and random weights, with empty caches of ours and the compilers'."""
+    rng = np.random.default_rng(0)
+
+    def generated(split: str) -> Images:
+        return Images.from_arrays(
+            rng.integers(0, 256, (len(getattr(data, split)), 32, 32, 3), np.uint8), split
+        )
+
+    pool = generated("pool")
+    data = replace(
+        data,
+        pool=pool,
+        labeled=pool.take(data.labeled_rows),
+        validation=generated("validation"),
+        test=generated("test"),
+    )
+    settings = replace(settings, backbones=tuple(f"{name}@random" for name in settings.backbones))
+    with tempfile.TemporaryDirectory() as folder:
+        cold = {name: str(Path(folder, name)) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        with mock.patch.dict(os.environ, cold):
+            start = time.perf_counter()
+            runner = Runner(open_launcher(Cache(folder), str(bench.runtime.device)))
+            runner.run(partial(stages, Study(data, settings, bench.runtime.precision)))
+            result = {"ours_seconds": round(time.perf_counter() - start), "stages": dict(runner.seconds)}
+    return result | ({"peak_mib": torch.cuda.max_memory_reserved() >> 20} if bench.runtime.gpu else {})
+
+
+def measure(
+    bench: Bench, dataset: str, shots: int | None, preset: str, names: str | None, real: bool
+) -> dict[str, Any]:
+    settings = spec.resolve(preset=preset, backbones=names, image_size=bench.image_size)
+    with tempfile.TemporaryDirectory() as folder:
+        data = describe_dataset(dataset, shots=shots, cache_dir=Path(folder))
+    result = {"dataset": dataset, "shots": data.shots, "preset": preset, "backbones": settings.backbones}
+    if not real:
+        return result | project(bench, data, settings)
+    result |= run(bench, data, settings)
+    torch._dynamo.reset()
+    result |= project(bench, data, settings)
+    return result | {
+        "over_projected_peer": round(result["peer_projected_seconds"] / result["ours_seconds"], 2)
+    }  # type: ignore[operator]

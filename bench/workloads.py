@@ -1,0 +1,174 @@
+"""Training and inference on random weights and generated images: ours, the peer, and fp32."""
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench import plain
+from bench.peer import FP32, Peer, Setup, fastest
+from bench.timing import Contender, race
+from vpet_fast import backbones
+from vpet_fast.engine import Data, Model, Network, Runtime, Trainer, stack_depth
+from vpet_fast.engine.infer import WORTH_COMPILING
+from vpet_fast.jobs.training import image_passes
+from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
+from vpet_fast.spec import PRESETS, Trial
+from vpet_fast.tuners import TUNERS
+
+IMAGES = 256
+ENDLESS = 100_000  # steps
+
+
+@dataclass
+class Bench:
+    backbone: str
+    image_size: int
+    classes: int
+    runtime: Runtime
+    search: str
+    rounds: int
+
+    @cached_property
+    def network(self) -> Network:
+        name = self.backbone if "@" in self.backbone else f"{self.backbone}@random"
+        return Network(backbones.load(name, self.image_size), self.runtime)
+
+    def pixels(self, count: int) -> np.ndarray:
+        size = self.network.arch.image_size
+        some = np.random.default_rng(0).integers(0, 256, (min(count, IMAGES), 3, size, size), np.uint8)
+        return some[np.arange(count) % len(some)]
+
+    def plain(self, trial: Trial) -> Any:
+        if TUNERS[trial.peft].kind == "probe":
+            return plain.head(trial.peft, self.network.arch.width, self.classes)
+        rank = trial.rank or TUNERS[trial.peft].rank or 0
+        return plain.tuned(
+            self.backbone, self.network.backbone, trial.peft, rank, self.classes, trial.drop_path
+        )
+
+    def teachers(self, peft: str, batch: int, fp32: bool = True) -> dict[str, Any]:
+        """The paper's grid. The peer is timed on its cheapest point: rank 4 and no drop path."""
+        grid, base = PRESETS["paper"].teachers, Trial(peft, 1e-3, batch=batch, epochs=ENDLESS)
+        points = itertools.product(grid.lr, grid.rank, grid.drop_path, grid.augment)
+        trials = [replace(base, lr=lr, rank=r, drop_path=p, augment=a) for lr, r, p, a in points]
+        return self.train(trials, fp32, sample=8)
+
+    def train(self, trials: list[Trial], fp32: bool = False, sample: int = 24) -> dict[str, Any]:
+        """Images a second. Ours runs whole stacks of the trials, at least `sample` of them."""
+        first, rng = trials[0], np.random.default_rng(0)
+        probe = TUNERS[first.peft].kind == "probe"
+        inputs = (
+            rng.normal(size=(IMAGES, self.network.arch.width)).astype(np.float16)
+            if probe
+            else self.pixels(IMAGES)
+        )
+        data = Data(
+            inputs,
+            rng.integers(0, self.classes, IMAGES),
+            self.classes,
+            None if first.objective == "supervised" else inputs,
+        )
+        images = first.batch * len(OBJECTIVES[first.objective].views(first))
+
+        model = self.plain(first)
+        others = {
+            "peer": fastest(
+                lambda s: self._peer_step(model, first, s, data, images), self.runtime, self.search
+            )
+        }
+        if fp32:
+            others["fp32"] = self._peer_step(model, first, FP32, data, images).warm(self.runtime)
+
+        depth = stack_depth(self.network, first, len(trials))
+        # On a GPU one stack fills the memory. A CPU's stacks are shallow: it takes turns with several.
+        starts = range(0, depth if self.runtime.gpu else min(sample, len(trials)), depth)
+        stacks = [trials[start : start + depth] for start in starts]
+        runs = [Trainer(self.network, stack, data).run() for stack in stacks]
+        ours = Contender(
+            lambda: [next(run) for run in runs], images * sum(map(len, stacks)), details={"stack": depth}
+        )
+        flops = 0 if probe else self.network.arch.flops * image_passes(first) * first.batch / images
+        return race({"ours": ours} | others, self.runtime, self.rounds, flops, memory=fp32)
+
+    def _peer_step(self, model: Any, trial: Trial, setup: Setup, data: Data, images: int) -> Contender:
+        """One trial, on batches that are already augmented, normalised and on the device."""
+        peer, objective, device = (
+            Peer(model, setup, self.runtime),
+            OBJECTIVES[trial.objective],
+            self.runtime.device,
+        )
+        sizes, views = Sizes(self.classes, self.network.arch.width, IMAGES), objective.views(trial)
+        state = {name: value[None].to(device) for name, value in objective.init_state(sizes).items()}
+        extra = {
+            name: p[None].to(device).requires_grad_() for name, p in objective.init_params(sizes).items()
+        }
+        optimizer = peer.optimizer(trial.lr, trial.weight_decay)
+        if extra:
+            optimizer.add_param_group({"params": list(extra.values())})
+        trained = [name for name, view in views.items() if view.grad]
+        x = torch.randn(len(trained) * trial.batch, *data.labeled.shape[1:], device=device, dtype=peer.dtype)
+        labels = torch.from_numpy(np.resize(data.targets, trial.batch)).to(device)
+        rows, new_epoch = (
+            torch.arange(trial.batch, device=device)[None] % IMAGES,
+            torch.tensor(False, device=device),
+        )
+
+        def outputs(x: Tensor) -> list[Batch]:
+            with peer.autocast():
+                features = peer.model.forward_head(peer.model.forward_features(x), pre_logits=True)
+                logits = peer.model.head(features)
+            parts = (both.float()[None].split(trial.batch, 1) for both in (logits, features))
+            return [Batch(z, f, rows, labels[None]) for z, f in zip(*parts, strict=True)]
+
+        def step(x: Tensor) -> None:
+            if trial.objective == "supervised":
+                with peer.autocast():
+                    loss = torch.nn.functional.cross_entropy(peer.model(x), labels)
+            else:  # the weak view without a graph here too; the losses themselves cost next to nothing
+                with torch.no_grad():
+                    peer.model.eval()
+                    batches = {"weak": outputs(x[: trial.batch])[0]}
+                    peer.model.train()
+                batches |= zip(trained, outputs(x), strict=True)
+                loss = objective.loss(Step(batches, state, extra, new_epoch)).sum()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Contender(lambda: peer.run(step, x), images)
+
+    def infer(self, peft: str, fp32: bool = True) -> dict[str, Any]:
+        """Images a second. Ours reads uint8 from the host and returns features and logits to it."""
+        gpu, tuner, rng = self.runtime.gpu, TUNERS[peft], torch.Generator().manual_seed(0)
+        model = self.plain(Trial(peft, 0)).eval()
+        for name, layer in list(model.named_modules()):
+            if hasattr(layer, "merge"):
+                layer.merge()
+                model.set_submodule(name, layer.get_base_layer())
+        pixels = self.pixels(2 * WORTH_COMPILING if gpu else 56)
+
+        def peer_batch(setup: Setup) -> Contender:
+            peer = Peer(model, setup, self.runtime)
+            x = torch.randn(setup.batch, *pixels.shape[1:], device=self.runtime.device, dtype=peer.dtype)
+
+            def forward(x: Tensor) -> None:
+                with torch.inference_mode(), peer.autocast():
+                    peer.model(x)
+
+            return Contender(lambda: peer.run(forward, x), setup.batch)
+
+        batches = (256, 128, 512) if gpu else (8, 4, 16, 32)
+        others = {"peer": fastest(peer_batch, self.runtime, self.search, batches)}
+        if fp32:
+            others["fp32"] = peer_batch(FP32._replace(batch=batches[0]))
+        params = tuner.init(self.network.backbone, tuner.rank or 0, rng)
+        ours = Model(
+            self.network, tuner, params | tuner.init_head(self.network.arch.width, self.classes, rng)
+        )
+        contenders = {"ours": Contender(lambda: list(ours.stream(pixels)), len(pixels), warm_up=1)} | others
+        return race(contenders, self.runtime, self.rounds, self.network.arch.flops, memory=fp32)
