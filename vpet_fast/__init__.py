@@ -7,12 +7,13 @@ from vpet_fast.errors import VPetError
 
 if TYPE_CHECKING:
     from vpet_fast.api import sweep
+    from vpet_fast.classifier import load
 
 __version__ = "0.1.0"
-__all__ = ["VPetError", "sweep"]
+__all__ = ["VPetError", "load", "sweep"]
 
 # Imported on first use, since PyTorch takes seconds to load.
-_FUNCTIONS = {"sweep": "api"}
+_FUNCTIONS = {"load": "classifier", "sweep": "api"}
 _MODULES = ("objectives", "tuners", "validators")
 
 

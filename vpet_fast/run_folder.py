@@ -1,24 +1,109 @@
-"""A sweep's output folder."""
+"""Writes a sweep's output folder. Each file names its run, so that nothing else is ever replaced."""
 
+import contextlib
 import json
+import os
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vpet_fast.data.atomic import replacing
+from filelock import FileLock
+
+from vpet_fast import model_file, pool_labels, report
+from vpet_fast.backbones import Backbone
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Worker
+from vpet_fast.model_file import StoredModel
+from vpet_fast.objectives import OBJECTIVES, Sizes
 from vpet_fast.pipeline import Outcome
+from vpet_fast.run_files import MODEL, PSEUDO_LABELS, REPORT, RESULTS, check_writable, read_results
 
-RESULTS = "results.json"
+LOCK = ".vpet-fast.lock"
+STAGING = ".vpet-fast.partial"
+_HEADERS: dict[str, Callable[[Path], dict[str, Any]]] = {
+    RESULTS: lambda path: read_results(path.parent),
+    MODEL: model_file.read_header,
+    PSEUDO_LABELS: pool_labels.read_header,
+    REPORT: report.read_header,
+}
 
 
 def check_free(folder: Path, run_id: str) -> None:
-    """Refuses a folder that holds a different run."""
-    if (folder / RESULTS).exists() and json.loads((folder / RESULTS).read_bytes()).get("run_id") != run_id:
-        raise VPetError(f"{folder} holds a different run: choose another --out, or remove it")
+    """Refuses a folder that cannot be written, or where writing would replace what is not this run's."""
+    check_writable(folder)
+    for name, read_header in _HEADERS.items():
+        if not os.path.lexists(folder / name):
+            continue
+        try:
+            owner = read_header(folder / name)["run_id"]
+        except VPetError as error:
+            if not os.path.lexists(folder / name):  # another sweep is replacing it right now
+                continue
+            raise VPetError(f"{error}; move that file away, or choose another --out") from error
+        if owner != run_id:
+            raise VPetError(f"{folder} holds a different run: choose another --out, or remove it")
 
 
 def write(folder: Path, results: dict[str, Any], outcome: Outcome, worker: Worker) -> None:
-    check_free(folder, results["run_id"])
-    with replacing(folder / RESULTS) as scratch:
-        scratch.write_text(json.dumps(results, indent=1, allow_nan=False), "utf-8")
+    """All files are made aside and then moved in, results.json last: a folder that has it is complete."""
+    staging = folder / STAGING
+    try:
+        check_free(folder, results["run_id"])
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / LOCK):
+            check_free(folder, results["run_id"])  # another sweep may have held the lock first
+            shutil.rmtree(staging, ignore_errors=True)  # of a killed sweep
+            staging.mkdir()
+            try:
+                _fill(staging, folder, results, outcome, worker)
+                _move(staging, folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except (OSError, VPetError) as error:
+        cause = (
+            f"cannot write in {folder}: {error.strerror or error}" if isinstance(error, OSError) else error
+        )
+        raise VPetError(f"{cause}. The training is cached, so the same sweep ends quickly") from error
+
+
+def _fill(staging: Path, folder: Path, results: dict[str, Any], outcome: Outcome, worker: Worker) -> None:
+    run_id, study, labels = results["run_id"], outcome.study, None
+    model = _model(run_id, outcome, worker)
+    if not _is_stored(model, folder / MODEL):
+        model.save(staging / MODEL)
+    if outcome.pseudo_labels is not None:
+        labels = pool_labels.unlabelled(study, outcome.pseudo_labels, worker)
+        pool_labels.store(staging / PSEUDO_LABELS, run_id, study, labels)
+    (staging / REPORT).write_text(
+        report.render(results, outcome, worker, labels), "utf-8", "backslashreplace"
+    )
+    (staging / RESULTS).write_text(json.dumps(results, indent=1, allow_nan=False), "utf-8")
+
+
+def _move(staging: Path, folder: Path) -> None:
+    files = sorted(staging.iterdir(), key=lambda file: file.name == RESULTS)
+    for file in files:
+        with file.open("r+b") as written:
+            os.fsync(written.fileno())
+    (folder / RESULTS).unlink(missing_ok=True)
+    for file in files:
+        file.replace(folder / file.name)
+
+
+def _model(run_id: str, outcome: Outcome, worker: Worker) -> StoredModel:
+    job = outcome.final.winner
+    backbone, params = job.backbone.load(), job.params(worker)
+    for name in OBJECTIVES[job.trial.objective].init_params(Sizes(job.classes, backbone.arch.width, 1)):
+        del params[name]  # they serve only the loss
+    if job.trial.peft == "full":  # the pretrained weights would double the file for nothing
+        backbone = Backbone(backbone.arch, {name: params.pop(name) for name in backbone.state})
+    classes = outcome.study.data.classes
+    return StoredModel(run_id, classes, job.backbone.name, backbone, job.trial.peft, params)
+
+
+def _is_stored(model: StoredModel, path: Path) -> bool:
+    """Checking a backbone's worth of bytes takes a fraction of the time of writing them again."""
+    with contextlib.suppress(VPetError):
+        return model_file.read_model(path).checksum == model.checksum
+    return False

@@ -6,7 +6,10 @@ import click
 
 from vpet_cli.cache import cache
 from vpet_cli.doctor import doctor
+from vpet_cli.export import export
 from vpet_cli.inspect import inspect
+from vpet_cli.predict import predict
+from vpet_cli.pseudo_labels import pseudo_labels
 from vpet_cli.sweep import sweep
 from vpet_fast import VPetError, __version__
 
@@ -20,7 +23,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[sweep, inspect, cache, doctor], context_settings={"max_content_width": 100}
+    cls=_Commands,
+    commands=[sweep, inspect, predict, pseudo_labels, export, cache, doctor],
+    context_settings={"max_content_width": 100},
 )
 @click.version_option(__version__)
 def main() -> None:

@@ -1,0 +1,45 @@
+"""`vpet-fast predict`."""
+
+from pathlib import Path
+
+import click
+
+from vpet_cli import options
+
+force = click.option("--force", is_flag=True, help="Replace what is already there.")
+
+
+@click.command()
+@click.argument("run", type=options.PATH)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
+@click.option("--out", required=True, type=options.PATH, metavar="FILE.csv", help="The table to write.")
+@click.option(
+    "--top-k", default=1, type=click.IntRange(1), metavar="K", help="Classes to list.  [default: 1]"
+)
+@click.option("--device", metavar="NAME", help="Such as cpu or cuda:1.  [default: the first GPU, or the CPU]")
+@click.option(
+    "--precision", default="fp32", metavar="NAME", help="fp32, bf16, fp16 or auto.  [default: fp32]"
+)
+@force
+def predict(
+    run: Path, paths: tuple[Path, ...], out: Path, top_k: int, device: str | None, precision: str, force: bool
+) -> None:
+    """Label image files, and the images at any depth of folders.
+
+    RUN is a run folder or an exported safetensors file. An unreadable image is named on the terminal and
+    gets a row without a label.
+    """
+    from tqdm import tqdm
+
+    from vpet_fast.classifier import load
+    from vpet_fast.predictions import write_predictions
+
+    def warn(image: object) -> None:
+        with tqdm.external_write_mode():
+            click.echo(click.format_filename(f"Unreadable: {image}"), err=True)
+
+    labelled, unreadable = write_predictions(load(run, device, precision), paths, out, top_k, force, warn)
+    if not labelled:
+        raise click.ClickException("no image could be read")
+    failed = f"; {unreadable:,} more could not be read and have no label" if unreadable else ""
+    click.echo(f"Labelled {labelled:,} image{'s' * (labelled > 1)} in {click.format_filename(out)}{failed}")
