@@ -29,6 +29,7 @@ def sweep(
     cache: str | Path | None = None,
     out: str | Path | None = None,
     devices: str | Sequence[str] | None = None,
+    slurm: str | None = None,
     dry_run: bool = False,
     progress: bool = True,
     on_plan: Callable[[dict[str, Any]], None] | None = None,
@@ -43,7 +44,7 @@ def sweep(
     chosen = spec.resolve(config, **settings)
     check_names(chosen)
     store = Cache(cache or spec.default_cache())
-    with contextlib.closing(open_launcher(store, devices)) as launcher:
+    with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
         data = (describe_dataset if dry_run else open_dataset)(
             dataset, shots=shots, seed=chosen.seed, data_dir=data_dir, cache_dir=store.root, max_pool=max_pool
         )

@@ -1,26 +1,31 @@
 """Immutable HDF5 entries, one file each: CACHE/entries/KIND/KEY.h5.
 
-An entry is written under a scratch name and renamed, so it exists whole or not at all, and nothing needs a
-lock. It holds contiguous arrays, which are read by memory map, and a JSON manifest with a hash of each.
+An entry is written under a scratch name and then linked, so it exists whole or not at all, and nothing needs
+a lock. It holds contiguous arrays, which are read by memory map, and a JSON manifest with a hash of each.
 """
 
 import contextlib
+import io
 import json
 import os
+import socket
 import time
+import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
+import psutil
 import xxhash
 
-from vpet_fast.data.atomic import replacing
 from vpet_fast.errors import VPetError
 
 FORMAT = 1
-STALE_SECONDS = 24 * 3600  # after which a scratch file's writer is taken for dead
+STALE_SECONDS = 3600  # without a write, after which a scratch file's writer is taken for dead
+_RECHECKED_BYTES = 2**24  # a larger array is verified once a process, a smaller one at every read
 _HASH_BYTES = 2**20
 
 
@@ -36,28 +41,77 @@ class Listing(NamedTuple):
     used: float  # when it was last read or written
 
 
-class Writer:
-    """Fills one entry. Arrays larger than memory are reserved first and then appended to."""
+class _Scratch(io.FileIO):
+    """A file that keeps its first error for `check`: HDF5 crashes the process after a failed write."""
 
-    def __init__(self, file: h5py.File) -> None:
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    @contextlib.contextmanager
+    def layout(self) -> Iterator[h5py.File]:
+        """HDF5 writes as it opens and closes. On another thread, Ctrl-C cannot fail those writes either."""
+        with ThreadPoolExecutor(1) as aside:
+            opened = aside.submit(h5py.File, self, "w", libver="v110", alignment_interval=64)
+            try:
+                yield opened.result()
+            finally:
+                aside.submit(lambda: opened.result().close()).result()
+        self.check()
+
+
+class Writer:
+    """Fills one entry. Arrays larger than memory are reserved first and then appended to.
+
+    HDF5 only lays the file out. It would buffer rows, and write some from a destructor.
+    """
+
+    def __init__(self, file: _Scratch, layout: h5py.File) -> None:
         self.meta: dict[str, Any] = {}
-        self._file = file
+        self._file, self._layout = file, layout
         self._filled: dict[str, tuple[h5py.Dataset, int, xxhash.xxh3_64]] = {}
+        self._scalars: set[str] = set()
 
     def reserve(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         """Room for up to shape[0] rows."""
-        dataset = self._file.create_dataset(name, shape, dtype, fill_time="never")
+        early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        dataset = self._layout.create_dataset(name, shape, dtype, dcpl=early, fill_time="never")
         self._filled[name] = dataset, 0, xxhash.xxh3_64()
 
     def append(self, name: str, rows: np.ndarray) -> None:
         dataset, count, hasher = self._filled[name]
         rows = np.ascontiguousarray(rows, dataset.dtype)
-        dataset[count : count + len(rows)] = rows
+        assert rows.shape[1:] == dataset.shape[1:] and count + len(rows) <= len(dataset)
+        if rows.size:
+            self._file.seek(dataset.id.get_offset() + count * rows[0].nbytes)
+            self._file.write(rows.reshape(-1).view(np.uint8))
+            self._file.check()
         hasher.update(rows.data)
         self._filled[name] = dataset, count + len(rows), hasher
 
     def add(self, name: str, array: np.ndarray) -> None:
-        """A whole array; one without axes is stored with one."""
+        """A whole array. To HDF5, one without axes has one."""
+        if not array.ndim:
+            self._scalars.add(name)
         array = np.atleast_1d(array)
         self.reserve(name, array.shape, array.dtype)
         self.append(name, array)
@@ -65,7 +119,7 @@ class Writer:
     def _finish(self) -> None:
         arrays = {
             name: {
-                "shape": [count, *dataset.shape[1:]],
+                "shape": [] if name in self._scalars else [count, *dataset.shape[1:]],
                 "dtype": dataset.dtype.str,
                 "offset": dataset.id.get_offset() or 0,
                 "xxh3": hasher.hexdigest(),
@@ -73,8 +127,9 @@ class Writer:
             for name, (dataset, count, hasher) in self._filled.items()
         }
         manifest = np.frombuffer(json.dumps({"meta": self.meta, "arrays": arrays}).encode(), np.uint8)
-        self._file.create_dataset("manifest", data=manifest, fletcher32=True)
-        self._file.attrs["format"] = FORMAT
+        # Held, so that it is written when the file is closed.
+        self._manifest = self._layout.create_dataset("manifest", data=manifest, fletcher32=True)
+        self._layout.attrs["format"] = FORMAT
 
 
 class Cache:
@@ -96,8 +151,11 @@ class Cache:
             raise VPetError(f"cannot read the cache entry {path}: {error.strerror}") from error
         with file:
             entry = self._parse(file, key, prefixes)
-        with contextlib.suppress(OSError):  # it may be pruned by now, or on read-only storage
-            path.unlink() if entry is None else os.utime(path)
+            with contextlib.suppress(OSError):  # it may be pruned by now, or on read-only storage
+                if entry:
+                    os.utime(path)
+                elif os.path.samestat(path.stat(), os.fstat(file.fileno())):  # not yet rebuilt by another
+                    path.unlink()
         return entry
 
     def _parse(self, file: BinaryIO, key: str, prefixes: tuple[str, ...]) -> Entry | None:
@@ -119,29 +177,48 @@ class Cache:
             if (mark := (key, os.fstat(file.fileno()).st_ino, name)) not in self._verified:
                 if _hash(file, spec["offset"], array.nbytes) != spec["xxh3"]:
                     return None
-                self._verified.add(mark)
+                if array.nbytes > _RECHECKED_BYTES:
+                    self._verified.add(mark)
         return Entry(manifest["meta"], arrays)
 
     @contextlib.contextmanager
-    def write(self, kind: str, key: str) -> Iterator[Writer]:
-        """An entry that appears when the block ends well."""
+    def write(self, kind: str, key: str, replace: bool = False) -> Iterator[Writer]:
+        """An entry that appears when the block ends well. Of two writers the first wins, unless `replace`."""
         path = self.path(kind, key)
+        scratch = path.with_name(f".{_host()}.{os.getpid()}.{uuid.uuid4().hex}.tmp")
         try:
-            with replacing(path) as scratch, scratch.open("w+b") as file:
-                with h5py.File(file, "w", libver="v110", alignment_interval=64) as stored:
-                    writer = Writer(stored)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _Scratch(scratch, "w+") as file:
+                with file.layout() as layout:
+                    writer = Writer(file, layout)
                     yield writer
                     writer._finish()
-                file.flush()
                 os.fsync(file.fileno())
+            with contextlib.suppress(FileNotFoundError):  # tidied away: as if the entry were pruned at once
+                scratch.replace(path) if replace else _publish(scratch, path)
         except OSError as error:
             raise VPetError(
                 f"cannot write to the cache {self.root}: {error.strerror or error}. "
                 "Finished work is kept; make room (vpet-fast cache prune) or choose another --cache"
             ) from error
+        finally:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
 
     def remove(self, kind: str, key: str) -> None:
-        self.path(kind, key).unlink(missing_ok=True)
+        try:
+            self.path(kind, key).unlink(missing_ok=True)
+        except OSError as error:
+            raise VPetError(f"cannot remove the cache entry {error.filename}: {error.strerror}") from error
+
+    def tidy(self) -> None:
+        """Removes the scratch files of dead writers: this host's at once, another's when they are stale."""
+        for scratch in self.root.glob("entries/*/.*.*.*.tmp"):
+            with contextlib.suppress(OSError, ValueError):
+                _, host, pid, _, _ = scratch.name.split(".")
+                dead = host == _host() and not psutil.pid_exists(int(pid))
+                if dead or time.time() - scratch.stat().st_mtime > STALE_SECONDS:
+                    scratch.unlink()
 
     def listing(self) -> list[Listing]:
         """Every entry, the most recently used first."""
@@ -170,11 +247,21 @@ class Cache:
         if not dry_run:
             for entry in removed:
                 self.remove(entry.kind, entry.key)
-            for scratch in self.root.glob("entries/*/.*.tmp"):
-                with contextlib.suppress(FileNotFoundError):
-                    if now - scratch.stat().st_mtime > STALE_SECONDS:
-                        scratch.unlink()
+            self.tidy()
         return removed
+
+
+def _host() -> str:
+    return xxhash.xxh32_hexdigest(socket.gethostname().encode())
+
+
+def _publish(scratch: Path, path: Path) -> None:
+    """Never replaces: a GPU's results differ in their last bits, and later entries rest on the first."""
+    try:
+        path.hardlink_to(scratch)
+    except OSError:
+        if not path.exists():  # a file system without hard links
+            scratch.replace(path)
 
 
 def _hash(file: BinaryIO, offset: int, size: int) -> str:

@@ -31,5 +31,12 @@ experiment = several(
     click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
     click.option("--precision", metavar="NAME", help="auto, bf16, fp16 or fp32.  [default: auto]"),
     click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
+    click.option(
+        "--slurm",
+        is_flag=False,
+        flag_value="",
+        metavar='["NAME=VALUE ..."]',
+        help='Run the jobs on Slurm, with these sbatch options: "partition=gpu time=8:00:00 jobs=32".',
+    ),
     cache,
 )

@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from vpet_fast.backbones import Reference
 from vpet_fast.cache import Cache, Entry
 from vpet_fast.engine import Network, Runtime
 from vpet_fast.errors import VPetError
 from vpet_fast.spec import digest, set_fields
+
+AnyJob = TypeVar("AnyJob", bound="Job")
 
 
 class Job:
@@ -48,8 +50,9 @@ class Job:
     @classmethod
     def run_all(cls, jobs: Sequence[Self], worker: "Worker") -> None:
         for job in jobs:
-            job.run(worker)
-            worker.finished(job)
+            if worker.missing([job]):
+                job.run(worker)
+                worker.finished(job)
 
     def run(self, worker: "Worker") -> None:
         raise NotImplementedError
@@ -67,6 +70,9 @@ class Worker:
         self.network = functools.lru_cache(2)(self._network)
 
     def _network(self, backbone: Reference, precision: str) -> Network:
+        best = Runtime.on(self.device)
+        if best.gpu and (precision, best.precision) == ("bf16", "fp16"):
+            raise VPetError(f"{best.device} ({best.description}) is too old for bf16: use --precision fp16")
         return Network(backbone.load(), Runtime.on(self.device, precision))
 
     def peek(self, job: Job, *prefixes: str) -> Entry | None:
@@ -82,9 +88,13 @@ class Worker:
             f"{self.cache.path(job.kind, job.digest)} is removed or damaged as soon as it is written"
         )
 
+    def missing(self, jobs: Sequence[AnyJob]) -> list[AnyJob]:
+        """Those that nobody has finished meanwhile."""
+        return [job for job in jobs if self.peek(job) is None]
+
     def run(self, jobs: Sequence[Job]) -> None:
-        """Jobs of one kind and group, but for those that someone else has finished meanwhile."""
-        if missing := [job for job in jobs if self.peek(job) is None]:
+        """Jobs of one kind and group."""
+        if missing := self.missing(jobs):
             with Runtime.on(self.device).active():
                 type(missing[0]).run_all(missing, self)
 

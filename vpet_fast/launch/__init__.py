@@ -1,0 +1,29 @@
+"""Where jobs run: in this process, in one worker process a device, or on a Slurm cluster."""
+
+from collections.abc import Sequence
+
+import torch
+
+from vpet_fast.cache import Cache
+from vpet_fast.errors import VPetError
+from vpet_fast.launch import remote
+from vpet_fast.launch.local import Launcher
+from vpet_fast.launch.pool import Pool
+from vpet_fast.launch.slurm import Slurm
+
+__all__ = ["Launcher", "open_launcher"]
+
+
+def open_launcher(
+    cache: Cache, devices: str | Sequence[str] | None = None, slurm: str | None = None
+) -> Launcher:
+    """By default on every visible GPU, or else the CPU. `slurm` holds sbatch options and may be empty."""
+    if remote.in_worker:
+        raise VPetError('a module starts a sweep when imported: put the call under if __name__ == "__main__"')
+    names = [name.strip() for name in (devices.split(",") if isinstance(devices, str) else devices or ())]
+    if "" in names:
+        raise VPetError(f"the devices {devices!r} hold an empty name: give them as cuda:0,cuda:1")
+    if slurm is not None:
+        return Slurm(cache, names, slurm)
+    names = names or [f"cuda:{i}" for i in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    return Pool(cache, names) if len(names) > 1 else Launcher(cache, *names)

@@ -1,0 +1,113 @@
+"""What the process pool and Slurm share: how tasks reach another process, and what comes back."""
+
+import functools
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from vpet_fast.cache import Cache
+from vpet_fast.errors import VPetError
+from vpet_fast.jobs import Worker
+from vpet_fast.launch.local import Launcher, Report, Task
+from vpet_fast.objectives import OBJECTIVES
+from vpet_fast.pseudolabels import RULES
+from vpet_fast.tuners import TUNERS
+
+ATTEMPTS = 3  # at a task whose process dies
+_REGISTRIES: tuple[dict[str, Any], ...] = (TUNERS, OBJECTIVES, RULES)
+
+News = tuple[str, float, bool]  # a job's digest, the share done, and whether its entry is written
+in_worker = False
+
+
+class Remote(Launcher):
+    """A launcher whose own process only plans and reads."""
+
+    def __init__(self, cache: Cache, device: str | None, threads: int | None) -> None:
+        super().__init__(cache, device)
+        self.worker = _Reader(self)
+        self._threads = threads
+        # SIGTERM would end this process without stopping the others.
+        self._trapped = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        )
+        if self._trapped:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    @functools.cached_property
+    def setup(self) -> bytes:
+        """All that a worker must know. Classes of a script or a notebook travel as code."""
+        import cloudpickle
+
+        try:
+            return cloudpickle.dumps((self.worker.cache.root, self._threads, _REGISTRIES))
+        except (pickle.PicklingError, TypeError) as error:
+            raise VPetError(f"a registered tuner or objective cannot be sent to workers: {error}") from error
+
+    def run(self, tasks: Sequence[Task], report: Report) -> None:
+        self.worker.cache.tidy()
+        self.worker.report = report
+        try:
+            self._run(tasks)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _run(self, tasks: Sequence[Task]) -> None:
+        raise NotImplementedError
+
+    def _stop(self) -> None:
+        """Ends all that runs elsewhere."""
+        raise NotImplementedError
+
+    def _hear(self, key: str, share: float, written: bool) -> None:
+        if written:
+            self.worker.computed.add(key)
+        self.worker.report(key, share)
+
+    def close(self) -> None:
+        self._stop()
+        if self._trapped:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class _Reader(Worker):
+    """Has the launcher remake an entry that it finds pruned or damaged."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        super().__init__(launcher.worker.cache, launcher.worker.device)
+        self.launcher = launcher
+
+    def run(self, jobs: Task) -> None:
+        if missing := self.missing(jobs):
+            self.launcher.run([missing], self.report)
+
+
+def work(setup: bytes, device: str, task: Task, tell: Callable[[News], object]) -> None:
+    """Runs a task in the other process."""
+    worker = _worker(setup, device)
+    worker.computed.clear()
+    worker.report = lambda key, share: tell((key, share, key in worker.computed))
+    worker.run(task)
+
+
+@functools.cache
+def _worker(setup: bytes, device: str) -> Worker:
+    """One for the life of the process, so that loaded backbones and compiled code serve every task."""
+    global in_worker
+    in_worker = True
+    try:
+        root, threads, registries = pickle.loads(setup)
+    except (ImportError, AttributeError) as error:
+        raise VPetError(f"a worker cannot import a registered tuner or objective: {error}") from error
+    for mine, theirs in zip(_REGISTRIES, registries, strict=True):
+        mine.update(theirs)
+    if threads:
+        torch.set_num_threads(threads)
+    return Worker(Cache(root), device)
