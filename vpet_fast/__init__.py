@@ -8,12 +8,18 @@ from vpet_fast.errors import VPetError
 if TYPE_CHECKING:
     from vpet_fast.api import sweep
     from vpet_fast.classifier import load
+    from vpet_fast.paper.commands import analyze, benchmark
 
 __version__ = "0.1.0"
-__all__ = ["VPetError", "load", "sweep"]
+__all__ = ["VPetError", "analyze", "benchmark", "load", "sweep"]
 
 # Imported on first use, since PyTorch takes seconds to load.
-_FUNCTIONS = {"load": "classifier", "sweep": "api"}
+_FUNCTIONS = {
+    "analyze": "paper.commands",
+    "benchmark": "paper.commands",
+    "load": "classifier",
+    "sweep": "api",
+}
 _MODULES = ("objectives", "tuners", "validators")
 
 

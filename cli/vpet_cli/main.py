@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from vpet_cli.analyze import analyze
+from vpet_cli.benchmark import benchmark
 from vpet_cli.cache import cache
 from vpet_cli.doctor import doctor
 from vpet_cli.export import export
@@ -24,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[sweep, inspect, predict, pseudo_labels, export, cache, doctor],
+    commands=[sweep, inspect, predict, pseudo_labels, export, benchmark, analyze, cache, doctor],
     context_settings={"max_content_width": 100},
 )
 @click.version_option(__version__)

@@ -72,12 +72,11 @@ _loaded: dict[str, Backbone] = {}
 
 def refer(name: str, image_size: int, normalization: str, weights: bool = True) -> Reference:
     """Loads a backbone and fingerprints it. A dry run can do without the weights."""
-    if weights and "@" not in name and "local-dir:" not in name:
-        return _refer_published(name, image_size, normalization)
-    return _refer(name, image_size, normalization, weights)
+    local = weights and ("@" in name or "local-dir:" in name)  # a file may be rewritten: read it every time
+    return (_refer if local else _refer_once)(name, image_size, normalization, weights)
 
 
-def _refer(name: str, image_size: int, normalization: str, weights: bool = True) -> Reference:
+def _refer(name: str, image_size: int, normalization: str, weights: bool) -> Reference:
     backbone = load(name, image_size, normalization, weights)
     hashes = {key: xxhash.xxh3_128_hexdigest(value.numpy().data) for key, value in backbone.state.items()}
     key = digest(backbone.arch, hashes or name)
@@ -85,4 +84,4 @@ def _refer(name: str, image_size: int, normalization: str, weights: bool = True)
     return Reference(name, normalization, backbone.arch, key)
 
 
-_refer_published = functools.cache(_refer)  # a local file may be rewritten, so it is read every time
+_refer_once = functools.cache(_refer)

@@ -1,0 +1,249 @@
+"""`benchmark` and `analyze`: run what some views need, once, and write their tables to a folder."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from vpet_fast import run_files, run_folder, spec
+from vpet_fast.cache import Cache
+from vpet_fast.data import Dataset, describe_dataset, open_dataset
+from vpet_fast.data.atomic import replacing
+from vpet_fast.diagnosis import versions
+from vpet_fast.errors import VPetError
+from vpet_fast.launch import open_launcher
+from vpet_fast.paper import averages, confidence, plots, scaling, selection
+from vpet_fast.paper.runs import Runs
+from vpet_fast.paper.scope import AXES, Choice, Scope, Setting, names
+from vpet_fast.paper.tables import Table
+from vpet_fast.paper.views import TABLES, View
+from vpet_fast.runner import Procedure, Read, Runner, together
+
+ANALYSES: dict[str, Callable[[Scope], View]] = {
+    "validators": selection.Selection,
+    "ensemble": scaling.Scaling,
+    "full-vs-peft": averages.FullAgainstPeft,
+    "overlap": confidence.Overlap,
+    "entropy": confidence.Entropy,
+    "ranks": averages.Ranks,
+}
+
+
+def benchmark(dataset: Choice = None, *, tables: Choice = None, **options: Any) -> dict[str, Any]:
+    """Makes the paper's tables and returns the content of OUT/results.json; with `dry_run`, only its plan.
+
+    `tables` is from 1, 3, 7, 8, 9 and 10; by default all but 10. `dataset`, `shots`, `method`, `backbones`,
+    `peft`, `seeds`, `teacher_backbones` and `teacher_peft` each take one value, a list, or text with commas.
+    The other options are those of `sweep`, but the preset is "paper" unless one is named.
+    """
+    chosen = names("table", tables, TABLES)
+    views = {f"table {name}": TABLES[name] for name in chosen or TABLES if chosen or name != "10"}
+    return _run("benchmark", views, bool(chosen), dataset=dataset, **options)
+
+
+def analyze(dataset: Choice = None, *, analyses: Choice = None, **options: Any) -> dict[str, Any]:
+    """Like `benchmark`, for `analyses`: validators, ensemble, full-vs-peft, overlap, entropy and ranks.
+
+    `rules` chooses the ensemble rules that "ensemble" compares.
+    """
+    chosen = names("analysis", analyses, ANALYSES)
+    views = {name: ANALYSES[name] for name in chosen or ANALYSES}
+    return _run("analysis", views, bool(chosen), dataset=dataset, **options)
+
+
+def _run(
+    command: str,
+    makers: Mapping[str, Callable[[Scope], View]],
+    named: bool,
+    /,
+    *,
+    data_dir: str | Path | None = None,
+    max_pool: int | None = None,
+    config: str | Path | None = None,
+    cache: str | Path | None = None,
+    out: str | Path | None = None,
+    devices: str | Sequence[str] | None = None,
+    slurm: str | None = None,
+    dry_run: bool = False,
+    progress: bool = True,
+    on_plan: Callable[[dict[str, Any]], None] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    axes = {name: options.pop(name, None) for name in AXES}
+    scope = Scope(spec.resolve(config, "paper", **options), max_pool, **axes)
+    views, notes = _feasible({name: make(scope) for name, make in makers.items()}, named)
+    store = Cache(cache or spec.default_cache())
+    with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
+        opener = functools.partial(
+            describe_dataset if dry_run else open_dataset,
+            data_dir=data_dir,
+            cache_dir=store.root,
+            max_pool=max_pool,
+        )
+        data = _open(views.values(), scope.seeds, opener)
+        cells = ((setting, row) for view in views.values() for setting in view.settings for row in view.rows)
+        runs, runner = Runs(scope, data, cells, launcher, weights=not dry_run), Runner(launcher, progress)
+        for view in views.values():
+            view.prepare(runs)
+
+        def procedure(read: Read) -> Procedure[None]:
+            read = runs.remembering(read)
+            yield from runs.procedure(read)
+            yield from together([view.procedure(runs, read) for view in views.values()])
+
+        summary = _describe(command, views, runs)
+        summary["notes"] = notes + _data_notes(runs, (setting for setting, _ in data))
+        folder = Path(out or Path("runs", f"{command}-{summary['run_id'][:8]}"))
+        if not dry_run:
+            _check_free(folder, summary["run_id"])
+        if dry_run or on_plan:
+            plan = _plain(summary | runner.plan(procedure))
+            if on_plan:
+                on_plan(plan)
+            if dry_run:
+                return plan
+        runner.run(procedure)
+        tables = [table for view in views.values() for table in _tables(view, runs)]
+        summary["notes"] += [
+            f"{setting.dataset}, seed {seed}: {row.method} of {row.backbone}:{row.peft} has no result: {why}."
+            for (setting, row, seed), why in runs.failures.items()
+        ]
+        summary |= {
+            "runs": list(runs.records()),
+            "tables": {table.name: table.record() for table in tables},
+            "versions": versions(),
+            "device": launcher.runtime.description,
+            "out": str(folder),
+            "jobs": runner.counts,
+            "seconds": round(time.perf_counter() - start, 2),
+        }
+    _write(folder, summary := _plain(summary), tables)
+    return summary
+
+
+def _feasible(views: dict[str, View], named: bool) -> tuple[dict[str, View], list[str]]:
+    """The views that the scope allows, and why not the others. One asked for by name is never dropped."""
+    lacks = [f"{name} needs {view.needs}" for name, view in views.items() if view.empty]
+    if lacks and (named or len(lacks) == len(views)):
+        raise VPetError(lacks[0])
+    return {name: v for name, v in views.items() if not v.empty}, [f"Left out: {lack}." for lack in lacks]
+
+
+def _open(
+    views: Iterable[View], seeds: Sequence[int], opener: Callable[..., Dataset]
+) -> dict[tuple[Setting, int], Dataset]:
+    data = {}
+    for view in views:
+        for setting, seed in ((setting, seed) for setting in view.settings for seed in seeds):
+            if (setting, seed) not in data:
+                data[setting, seed] = opener(setting.dataset, shots=setting.shots, seed=seed)
+            if view.tested and data[setting, seed].test is None:
+                raise VPetError(
+                    f"{setting.dataset} has no test labels, so no accuracy: add some, or keep to sweep and "
+                    "the analyses overlap and entropy"
+                )
+    return data
+
+
+def _describe(command: str, views: dict[str, View], runs: Runs) -> dict[str, Any]:
+    scope, settings, contents = runs.scope, [], []
+    for setting in dict.fromkeys(setting for setting, _ in runs.data):
+        draws = [runs.data[setting, seed] for seed in scope.seeds]
+        splits = [
+            {
+                name: images
+                for name in ("labeled", "pool", "validation", "test")
+                if (images := getattr(d, name))
+            }
+            for d in draws
+        ]
+        labels = [[a.tolist() for a in (d.labels, d.test_labels) if a is not None] for d in draws]
+        contents.append((setting, splits, labels))
+        settings.append(
+            {
+                "dataset": setting.dataset,
+                "shots": draws[0].shots,
+                "source": runs.source(setting),
+                "classes": len(draws[0].classes),
+                "images": {name: len(images) for name, images in splits[0].items()},
+            }
+        )
+    asked = {
+        "command": command,
+        "views": list(views),
+        "preset": scope.base.preset,
+        "changes": scope.changes,
+        "seeds": scope.seeds,
+        "teachers": {"backbones": scope.teacher_backbones, "peft": scope.teacher_peft},
+        "protocol": dataclasses.asdict(scope.base) | {"precision": runs.precision},
+        "weights": {name: reference.digest for name, reference in runs.references.items()},
+    }
+    rows = [view.rows for view in views.values()]
+    run_id = spec.digest(asked, contents, rows, scope.backbones, scope.peft, scope.rules)
+    return {
+        "format": run_files.FORMAT,
+        "run_id": run_id,
+        **asked,
+        "settings": settings,
+        "sweeps": len(runs.studies),
+    }
+
+
+def _data_notes(runs: Runs, settings: Iterable[Setting]) -> list[str]:
+    notes = (
+        f"Data of {setting.dataset}: {note}"
+        for setting in settings
+        for seed in runs.scope.seeds
+        for note in runs.data[setting, seed].notes
+    )
+    return list(dict.fromkeys(notes))
+
+
+def _tables(view: View, runs: Runs) -> Iterator[Table]:
+    """The view's tables, each naming its preset and its data."""
+    scope = runs.scope
+    preset = scope.base.preset + f" with its own {', '.join(scope.changes)}" * bool(scope.changes)
+    sources = list(dict.fromkeys(f"{setting.dataset}: {runs.source(setting)}" for setting in view.settings))
+    for table in view.tables(runs):
+        notes = table.notes + _data_notes(runs, view.settings)
+        yield dataclasses.replace(table, preset=preset, seeds=scope.seeds, sources=sources, notes=notes)
+
+
+def _plain(value: dict[str, Any]) -> dict[str, Any]:
+    """As JSON holds it, with null for NaN."""
+    return json.loads(json.dumps(value), parse_constant=lambda name: None)
+
+
+def _check_free(folder: Path, run_id: str) -> None:
+    """Tables may be replaced only beside a results.json that shows them to be this run's."""
+    run_folder.check_free(folder, run_id)
+    tables = (
+        f for f in folder.glob("*") if re.fullmatch(r"(table|figure)-\d+(-left|-right)?|overlap", f.stem)
+    )
+    if (table := next(tables, None)) and not (folder / run_files.RESULTS).exists():
+        raise VPetError(f"{table} may be of a different run: move it away, or choose another --out")
+
+
+def _write(folder: Path, summary: dict[str, Any], tables: list[Table]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / run_folder.LOCK):
+            _check_free(folder, summary["run_id"])  # another run may have ended here meanwhile
+            with replacing(folder / run_files.RESULTS) as scratch:  # first: it says whose folder this is
+                scratch.write_text(json.dumps(summary, indent=1), "utf-8")
+            for table in tables:
+                table.write(folder)
+                if table.plot:
+                    plots.save(table, folder)
+    except OSError as error:
+        raise VPetError(
+            f"cannot write in {folder}: {error.strerror}. The jobs are cached, so a rerun ends quickly"
+        ) from error
