@@ -49,10 +49,9 @@ def write(folder: Path, results: dict[str, Any], outcome: Outcome, worker: Worke
     """All files are made aside and then moved in, results.json last: a folder that has it is complete."""
     staging = folder / STAGING
     try:
-        check_free(folder, results["run_id"])
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / LOCK):
-            check_free(folder, results["run_id"])  # another sweep may have held the lock first
+            check_free(folder, results["run_id"])  # much may have happened during training
             shutil.rmtree(staging, ignore_errors=True)  # of a killed sweep
             staging.mkdir()
             try:

@@ -1,0 +1,169 @@
+import base64
+import io
+from html.parser import HTMLParser
+from xml.etree.ElementTree import TreeBuilder
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from scipy.stats import binomtest
+from sklearn.metrics import confusion_matrix, recall_score
+
+import vpet_fast
+from finished_runs import CLASSES, sweep, write_photos
+from vpet_fast import report
+from vpet_fast.report import findings, pictures
+
+
+class Parser(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.tree = TreeBuilder()
+        self.handle_endtag, self.handle_data = self.tree.end, self.tree.data
+
+    def handle_starttag(self, tag, attributes):
+        self.tree.start(tag, dict(attributes))
+        if tag in ("meta", "link", "img"):
+            self.tree.end(tag)
+
+
+def parse(text):
+    parser = Parser()
+    parser.feed(text)
+    return parser.tree.close()
+
+
+def page_of(run):
+    return parse((run.folder / "report.html").read_text("utf-8"))
+
+
+def part(page, name):
+    return page.find(f".//*[@id='{name}']")
+
+
+def cells(table):
+    return [["".join(cell.itertext()) for cell in row] for row in table.findall("tr")]
+
+
+def picture(uri):
+    return Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2])))
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory, tiny_settings):
+    return tiny_settings | {"cache": tmp_path_factory.mktemp("cache")}
+
+
+@pytest.fixture(scope="module")
+def run(options, tmp_path_factory):
+    photos = write_photos(tmp_path_factory.mktemp("photos") / '"><script>')
+    return sweep(photos, tmp_path_factory.mktemp("run"), **options)
+
+
+def test_the_page_runs_nothing_and_fetches_nothing(run):
+    page = page_of(run)
+    assert page.find(".//script") is None and page.find(".//h1").text == '"><script>'
+    attributes = [item for element in page.iter() for item in element.items()]
+    assert all(value.startswith("data:") for name, value in attributes if name in ("src", "href"))
+    assert not any(name.startswith("on") for name, _ in attributes)
+    assert "url(" not in page.find(".//style").text
+
+
+def test_the_tables_agree_with_scikit_learn(run):
+    page, truth, given = page_of(run), run.outcome.study.data.test_labels, run.logits("test").argmax(1)
+    matrix = [[int(cell or 0) for cell in row[1:]] for row in cells(part(page, "confusion"))]
+    assert matrix == confusion_matrix(truth, given).tolist()
+    rows, predicted = (
+        {row[0]: row for row in cells(part(page, "classes"))},
+        run.logits("validation").argmax(1),
+    )
+    for label, recall in enumerate(recall_score(truth, given, average=None)):
+        row = rows[CLASSES[label]]
+        assert (row[1], row[2], row[4], row[5]) == (
+            "2",
+            str((predicted == label).sum()),
+            "5",
+            f"{recall:.1%}",
+        )
+    assert sum(int(row[3]) for row in rows.values()) == 24
+    assert dict(cells(part(page, "accuracy"))) == {n: f"{a:.1f}%" for n, a in run.results["accuracy"].items()}
+
+
+def test_every_trial_has_a_curve_and_the_ranks_that_selected_it(run):
+    page = page_of(run)
+    rows = [row for table in page.findall(".//table[@class='trials']") for row in cells(table)]
+    assert len(rows) == len(page.findall(".//polyline")) == len(run.results["trials"])
+    for row in rows:
+        assert np.mean([int(rank) for rank in row[4:11]]) == pytest.approx(float(row[11]), abs=0.006)
+
+
+def test_a_thumbnail_shows_the_file_that_it_names(run):
+    page, classifier, confidences = page_of(run), vpet_fast.load(run.folder), {"least": [], "most": []}
+    for end, found in confidences.items():
+        for figure in part(page, end):
+            shown, original = picture(figure.find("img").get("src")), Image.open(figure.get("title"))
+            assert np.corrcoef(*(np.ravel(image.convert("L")) for image in (shown, original)))[0, 1] > 0.97
+            prediction = classifier.predict(original)
+            assert figure.find(".//bdi").text == prediction.label
+            found.append(prediction.confidence)
+    ordered = confidences["least"] + confidences["most"][::-1]
+    assert len(ordered) == 24 and (np.diff(ordered) > -1e-6).all()
+
+
+@pytest.mark.parametrize("method", ["v-pet", "fixmatch", "labeled-only"])
+def test_without_test_labels_no_accuracy_is_shown(options, tmp_path, method):
+    page = page_of(sweep(write_photos(tmp_path, test=False), tmp_path / "run", method=method, **options))
+    assert part(page, "accuracy") is None and part(page, "confusion") is None
+    verdict = part(page, "verdict").find("b").text
+    assert ("not trained on" if method == "labeled-only" else "no test labels") in verdict
+    assert (part(page, "agreement") is not None) == (method == "v-pet")
+    assert len(part(page, "skipped")) == 4
+
+
+def test_diverged_trials_are_shown_as_such(options, tmp_path):
+    teachers = options["teachers"] | {"lr": [1e-2, 1e30]}
+    run = sweep(write_photos(tmp_path), tmp_path / "run", **options | {"teachers": teachers, "method": "st"})
+    diverged = sum(None in trial["scores"].values() for trial in run.results["trials"])
+    assert [cell.text for cell in page_of(run).iter("td")].count("diverged") == diverged > 0
+    assert not any("nan" in line.get("points") for line in page_of(run).iter("polyline"))
+
+
+@pytest.mark.parametrize(("collapsed", "verdict"), [("final", "No, they did harm."), ("baseline", "Yes.")])
+def test_a_collapsed_model_is_called_out(run, monkeypatch, collapsed, verdict):
+    def outputs(job, worker):
+        count = len(logits(job, worker))
+        labels = truth if count == len(truth) else np.arange(count) % 3
+        return np.eye(3)[labels * ((job.model is run.outcome.final.winner) != (collapsed == "final"))]
+
+    logits, truth = vpet_fast.jobs.Outputs.logits, run.outcome.study.data.test_labels
+    monkeypatch.setattr(vpet_fast.jobs.Outputs, "logits", outputs)
+    page = parse(report.render(run.results, run.outcome, run.worker, None))
+    assert (part(page, "collapse") is not None) == (collapsed == "final")
+    assert part(page, "verdict").find("b").text == verdict
+
+
+@pytest.mark.parametrize(
+    ("counts", "warned"), [([95, 5], True), ([70, 30], False), ([9] * 4 + [0] * 6, True), ([9, 4] * 5, False)]
+)
+def test_collapse_means_one_class_or_few(counts, warned):
+    assert (findings.collapse(np.array(counts)) is not None) == warned
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.integers(1, 3000), st.integers(0, 3000))
+def test_mcnemar_is_scipys_binomial_test(fixed, broken):
+    wrong = np.repeat([0, 1], [fixed, broken])
+    found = findings.Test(2, np.zeros_like(wrong), wrong, 1 - wrong).p_value
+    assert found == pytest.approx(binomtest(fixed, fixed + broken).pvalue, abs=1e-9)
+
+
+@pytest.mark.parametrize(("classes", "share"), [(397, 1), (3000, 3)])
+def test_the_heat_map_has_a_pixel_a_cell_up_to_its_limit(classes, share):
+    rng = np.random.default_rng(0)
+    truth = np.arange(classes).repeat(4)
+    given = np.where(rng.random(len(truth)) < 0.7, truth, rng.integers(classes, size=len(truth)))
+    image = picture(pictures.heat_map(findings.Test(classes, truth, given, given)))
+    expected = confusion_matrix(truth // share, given // share, normalize="true")
+    np.testing.assert_allclose((np.asarray(image) / 255) ** 2, expected, atol=0.005)
