@@ -18,7 +18,9 @@ class FullAgainstPeft(Table8):
         rows = [(labels, [Cell.of(v.mean(0)) for v in each.values()]) for labels, each in comparisons.items()]
         title = "Figure 3: full fine-tuning against PEFT, averaged over the settings"
         plot = plots.bars("Test accuracy (%)", without=GAIN)
-        yield Table("figure-3", title, ("Backbone", "Method"), columns, rows, plot=plot)
+        yield Table(
+            "figure-3", title, ("Backbone", "Method"), columns, rows, plot=plot, notes=self.summed(runs)
+        )
 
 
 class Ranks(View):
@@ -46,12 +48,24 @@ class Ranks(View):
             for method, own in zip(methods, ranks, strict=True)
         ]
         rows.sort(key=lambda row: row[1][-1].mean)
+        students = dict.fromkeys(":".join(self.labels(row)[:2]) for row in self.rows)
+        notes = [*self.summed(runs), f"A method's accuracy is its mean over {', '.join(students)}."]
         title = "Figure 5: in how many settings each method takes each rank"
-        yield Table("figure-5", title, ["Method"], [*map(str, places), "Mean rank"], rows, plot=plots.ranks)
+        yield Table(
+            "figure-5",
+            title,
+            ["Method"],
+            [*map(str, places), "Mean rank"],
+            rows,
+            plot=plots.ranks,
+            notes=notes,
+        )
 
         means = dict(zip(methods, accuracy.mean(1), strict=True))
         steps = [((m,), [Cell.of(means[m])]) for m in ("labeled-only", "st", "pet", "v-pet") if m in means]
         if len(steps) > 1:
-            title = "Figure 1, right: more teachers, averaged over the settings and students"
+            title = "Figure 1, right: the gain from more teachers, on average"
             column = "Test accuracy (%)"
-            yield Table("figure-1-right", title, ["Method"], [column], steps, plot=plots.bars(column))
+            yield Table(
+                "figure-1-right", title, ["Method"], [column], steps, plot=plots.bars(column), notes=notes
+            )

@@ -99,8 +99,7 @@ def _run(
             yield from runs.procedure(read)
             yield from together([view.procedure(runs, read) for view in views.values()])
 
-        summary = _describe(command, views, runs)
-        summary["notes"] = notes + _data_notes(runs, (setting for setting, _ in data))
+        summary = _describe(command, views, runs) | {"notes": notes + runs.notes(runs.settings)}
         folder = Path(out or Path("runs", f"{command}-{summary['run_id'][:8]}"))
         if not dry_run:
             _check_free(folder, summary["run_id"])
@@ -112,11 +111,8 @@ def _run(
                 return plan
         runner.run(procedure)
         tables = [table for view in views.values() for table in _tables(view, runs)]
-        summary["notes"] += [
-            f"{setting.dataset}, seed {seed}: {row.method} of {row.backbone}:{row.peft} has no result: {why}."
-            for (setting, row, seed), why in runs.failures.items()
-        ]
         summary |= {
+            "notes": notes + runs.notes(runs.settings) + runs.failure_notes(),
             "runs": list(runs.records()),
             "tables": {table.name: table.record() for table in tables},
             "versions": versions(),
@@ -155,7 +151,7 @@ def _open(
 
 def _describe(command: str, views: dict[str, View], runs: Runs) -> dict[str, Any]:
     scope, settings, contents = runs.scope, [], []
-    for setting in dict.fromkeys(setting for setting, _ in runs.data):
+    for setting in runs.settings:
         draws = [runs.data[setting, seed] for seed in scope.seeds]
         splits = [
             {
@@ -197,23 +193,13 @@ def _describe(command: str, views: dict[str, View], runs: Runs) -> dict[str, Any
     }
 
 
-def _data_notes(runs: Runs, settings: Iterable[Setting]) -> list[str]:
-    notes = (
-        f"Data of {setting.dataset}: {note}"
-        for setting in settings
-        for seed in runs.scope.seeds
-        for note in runs.data[setting, seed].notes
-    )
-    return list(dict.fromkeys(notes))
-
-
 def _tables(view: View, runs: Runs) -> Iterator[Table]:
     """The view's tables, each naming its preset and its data."""
     scope = runs.scope
-    preset = scope.base.preset + f" with its own {', '.join(scope.changes)}" * bool(scope.changes)
+    preset = scope.base.preset + f", with changes to {', '.join(scope.changes)}" * bool(scope.changes)
     sources = list(dict.fromkeys(f"{setting.dataset}: {runs.source(setting)}" for setting in view.settings))
     for table in view.tables(runs):
-        notes = table.notes + _data_notes(runs, view.settings)
+        notes = table.notes + runs.notes(view.settings)
         yield dataclasses.replace(table, preset=preset, seeds=scope.seeds, sources=sources, notes=notes)
 
 

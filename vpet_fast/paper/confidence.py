@@ -36,6 +36,7 @@ class _Teachers(View):
     def __init__(self, scope: Scope) -> None:
         self.settings = scope.settings(["dtd"], FEWER)
         self.rows = list(dict.fromkeys(Row(row.backbone, row.peft) for row in scope.rows(["labeled-only"])))
+        self.teachers = [":".join(self.labels(row)[:2]) for row in self.rows]
 
     def _outputs(self, runs: Runs, setting: Setting, row: Row) -> list[Outputs | None]:
         """For each seed; None where the teacher diverged."""
@@ -53,15 +54,14 @@ class _Teachers(View):
 class Entropy(_Teachers):
     def tables(self, runs: Runs) -> Iterator[Table]:
         rows = [
-            (
-                (":".join(self.labels(row)[:2]),),
-                [Cell.over(self.measure(runs, setting, row, mean_entropy)) for setting in self.settings],
-            )
-            for row in self.rows
+            ((heading, teacher), [Cell.over(self.measure(runs, setting, row, mean_entropy))])
+            for setting, heading in zip(self.settings, self.headings(runs), strict=True)
+            for row, teacher in zip(self.rows, self.teachers, strict=True)
         ]
-        title = "Figure 4: mean entropy (nats) of each teacher's predictions on the pool"
-        plot = plots.bars("Entropy (nats)")
-        yield Table("figure-4", title, ["Teacher"], self.headings(runs), rows, digits=3, plot=plot)
+        title, column = "Figure 4: the teachers' mean entropy on the pool", "Entropy (nats)"
+        yield Table(
+            "figure-4", title, ("Setting", "Teacher"), [column], rows, digits=3, plot=plots.bars(column)
+        )
 
 
 class Overlap(_Teachers):
@@ -72,8 +72,7 @@ class Overlap(_Teachers):
         return super().empty or len(self.rows) < 2
 
     def tables(self, runs: Runs) -> Iterator[Table]:
-        teachers = [":".join(self.labels(row)[:2]) for row in self.rows]
-        pairs, regions = [], []
+        teachers, pairs, regions = self.teachers, [], []
         for setting, heading in zip(self.settings, self.headings(runs), strict=True):
             chosen = [
                 self.measure(runs, setting, row, most_confident) for row in self.rows

@@ -26,6 +26,8 @@ def save(table: Table, folder: Path) -> None:
     style: Any = {
         "text.parse_math": False,  # a $ in a folder's name is a $
         "text.usetex": False,
+        "figure.constrained_layout.h_pad": 0.07,
+        "figure.constrained_layout.w_pad": 0.1,
         "font.size": 9,
         "axes.titlesize": 10,
         "axes.axisbelow": True,
@@ -40,7 +42,7 @@ def save(table: Table, folder: Path) -> None:
         figure = Figure(layout="constrained")
         table.plot(table, figure)
         width = figure.get_figwidth()
-        figure.suptitle(textwrap.fill(table.title, int(11 * width)), fontsize=11, fontweight="bold")
+        figure.suptitle(textwrap.fill(table.title, int(10 * width)), fontsize=11, fontweight="bold")
         spread = f" Error bars: standard deviation over {table.spread}." * any(
             errors.has_xerr or errors.has_yerr
             for axes in figure.axes
@@ -101,13 +103,11 @@ def bars(measure: str, without: str = "") -> Callable[[Table, Any], None]:
                 ax.barh(y, mean, thickness, xerr=_errors(sd), label=label, error_kw={"lw": 0.8, "capsize": 2})
                 if np.isfinite(paper).any():
                     ax.plot(paper, y, "D", ms=4, mfc="white", mec="black", label="paper")
-                ends = np.nanmax([np.zeros(len(y)), mean, mean + sd, paper], 0)
-                for cell, *place in zip(cells, ends, y, strict=True):
-                    text = table.text(cell._replace(sd=math.nan, paper=math.nan))
-                    ax.annotate(text, place, (5, 0), textcoords="offset points", va="center", fontsize=8)
+                for cell, height in zip(cells, y, strict=True):  # a column beside the panel
+                    text = table.text(cell._replace(sd=math.nan))
+                    ax.text(1.01, height, text, transform=ax.get_yaxis_transform(), va="center", fontsize=8)
             ax.set_yticks(range(len(rows)), [labels[0] for labels, _ in rows])
             ax.set(title=", ".join(names), xlabel=measure, ylim=(len(rows) - 0.5, -0.5))
-            ax.margins(x=0.12)
             ax.grid(axis="x")
         axes[0].set_xlim(left=0)
         _legend(figure, axes)
@@ -145,7 +145,8 @@ def ranks(table: Table, figure: Any) -> None:
         ax.text(c, r, f"{round(count, 1):g}", ha="center", va="center", color=colour)
     ax.set_xticks(range(len(counts)), table.columns[:-1])
     ax.set_yticks(range(len(counts)), [f"{labels[0]} ({cells[-1].mean:.2f})" for labels, cells in table.rows])
-    ax.set(xlabel="Rank (1 is best)", ylabel="Method (mean rank)")
+    mean = "; counts are means over seeds" * (len(table.seeds) > 1)
+    ax.set(xlabel=f"Rank (1 is best{mean})", ylabel="Method (mean rank)")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
 
@@ -161,9 +162,11 @@ def regions(table: Table, figure: Any) -> None:
         inside = np.array([labels for labels, _ in rows[:MAX_REGIONS]]) == "yes"  # [regions, teachers]
         mean, sd, *_ = np.array([cells[0] for _, cells in rows[:MAX_REGIONS]]).T
         drawn = top.bar(range(len(mean)), mean, 0.7, yerr=_errors(sd), error_kw={"lw": 0.8, "capsize": 2})
-        top.bar_label(drawn, fmt="%.1f", padding=2, fontsize=8)
+        values = [table.text(cells[0]._replace(sd=math.nan)) for _, cells in rows[:MAX_REGIONS]]
+        top.bar_label(drawn, values, padding=2, fontsize=8)
         top.set(title=title, ylabel=table.columns[0], xticks=[], xlim=(-0.6, len(mean) - 0.4))
         top.margins(y=0.12)
+        top.set_ylim(bottom=0)
         top.grid(axis="y")
         bottom.plot(*np.nonzero(~inside), "o", color="0.87", ms=7)
         for x, members in enumerate(map(np.flatnonzero, inside)):

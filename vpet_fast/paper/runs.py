@@ -19,7 +19,7 @@ from vpet_fast.paper import published
 from vpet_fast.paper.scope import Row, Scope, Setting
 from vpet_fast.pipeline import Outcome, read_images, stages
 from vpet_fast.runner import Procedure, Read, together
-from vpet_fast.study import SELF_TRAINING, Study
+from vpet_fast.study import SELF_TRAINING, Family, Study
 
 Key = tuple[Setting, Row, int]  # the last is the seed
 # [seeds + 1]: a figure for each seed, then the paper's. NaN where a run diverged or the paper has none, so
@@ -41,7 +41,9 @@ class Runs:
             launcher.runtime.precision if scope.base.precision == "auto" else scope.base.precision
         )
         self.references: dict[str, backbones.Reference] = {}
+        self.settings = list(dict.fromkeys(setting for setting, _ in data))
         self._weights = weights
+        self._made: list[tuple[Setting, Study]] = []  # a view's own studies too
         self.studies: dict[Key, Study] = {
             (setting, row, seed): self.study(setting, row, seed)
             for setting, row in dict.fromkeys(cells)
@@ -72,6 +74,7 @@ class Runs:
                     name, base.image_size, base.normalization, self._weights
                 )
             study.backbones[name] = self.references[name]
+        self._made.append((setting, study))
         return study
 
     def source(self, setting: Setting) -> str:
@@ -128,6 +131,39 @@ class Runs:
             [*(self.accuracy((setting, row, s)) for s in self.scope.seeds), self.paper(setting, row)]
         )
 
+    def notes(self, settings: Sequence[Setting]) -> list[str]:
+        """What a reader of these settings' figures must know."""
+        notes = []
+        for setting, study in self._made:
+            if setting in settings:
+                skipped = (
+                    f"Skipped {len(r):,} unreadable {split} images."
+                    for split, r in study.skipped.items()
+                    if r
+                )
+                notes += [f"Data of {setting.dataset}: {note}" for note in (*study.data.notes, *skipped)]
+        notes += [
+            f"In {self._name(key)}, every trial of {':'.join(family)} diverged, so it casts no vote."
+            for key, outcome in self.outcomes.items()
+            for family in outcome.study.voters
+            if key[0] in settings and family not in self._voters(key)
+        ]
+        return list(dict.fromkeys(notes))
+
+    def failure_notes(self) -> list[str]:
+        return [
+            f"In {self._name(key)}, {key[1].method} of {key[1].backbone}:{key[1].peft} has no result: {why}."
+            for key, why in self.failures.items()
+        ]
+
+    def _name(self, key: Key) -> str:
+        shots = self.studies[key].data.shots
+        return f"{key[0].dataset}{f' {shots}-shot' if shots else ''} with seed {key[2]}"
+
+    def _voters(self, key: Key) -> list[Family]:
+        outcome = self.outcomes.get(key)
+        return [f for f in outcome.study.voters if not outcome.teachers[f].diverged] if outcome else []
+
     def records(self) -> Iterator[dict[str, Any]]:
         for key, study in self.studies.items():
             (setting, row, seed), model = key, self.model(key) if key in self.outcomes else None
@@ -138,7 +174,7 @@ class Runs:
                 **row._asdict(),
                 "preset": study.settings.preset,
                 "source": study.data.source,
-                "teachers": [":".join(family) for family in study.voters],
+                "teachers": [":".join(family) for family in self._voters(key)],
                 "accuracy": round(self.accuracy(key), 4),
                 "paper": self.paper(setting, row),
                 "selected": model and dataclasses.asdict(model.trial) | {"key": model.digest},

@@ -55,7 +55,8 @@ class Selection(View):
             for i, name in enumerate(SELECTORS)
         ]
         title, column = "Table 4: how far the chosen trial is from the best", "Test accuracy lost (points)"
-        yield Table("table-4", title, ["Chosen by"], [column], rows, spread="grids", plot=plots.bars(column))
+        plot, notes = plots.bars(column), self.summed(runs)
+        yield Table("table-4", title, ["Chosen by"], [column], rows, spread="grids", plot=plot, notes=notes)
 
         cells = [
             (

@@ -42,10 +42,16 @@ class View:
         raise NotImplementedError
 
     def headings(self, runs: Runs) -> list[str]:
-        """Of its settings: "dtd 3"."""
+        """Of its settings: "dtd 3-shot"."""
         label = short(setting.dataset for setting in self.settings)
         shots = (runs.data[setting, runs.scope.seeds[0]].shots for setting in self.settings)
-        return [f"{label[s.dataset]} {n or ''}".strip() for s, n in zip(self.settings, shots, strict=True)]
+        return [
+            label[s.dataset] + (f" {n}-shot" if n else "") for s, n in zip(self.settings, shots, strict=True)
+        ]
+
+    def summed(self, runs: Runs) -> list[str]:
+        """The note of a table that has no column for each setting."""
+        return [f"Over the settings {', '.join(self.headings(runs))}."]
 
     def labels(self, row: Row) -> tuple[str, str, str]:
         return short(other.backbone for other in self.rows)[row.backbone], row.peft, row.method
