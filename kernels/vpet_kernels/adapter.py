@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vpet_kernels.dispatch import HAS_TRITON, use_triton
+from vpet_kernels.linear import Linear, linear
 from vpet_kernels.noise import Mask, dropout
 
 if HAS_TRITON:
@@ -21,7 +22,7 @@ def reference(
     col_scale: Tensor | None,  # [D]
     mask: Mask | None,  # [T, M, r]
 ) -> Tensor:
-    hidden = dropout(torch.baddbmm(down_bias[:, None], x, down.mT).relu(), mask)
+    hidden = dropout(linear(x, Linear(down, down_bias)).relu(), mask)
     # With the bias as one more hidden unit, both scales go on small tensors and one product does the rest.
     hidden = torch.cat([hidden, torch.ones_like(hidden[..., :1])], -1)
     weight = torch.cat([up.mT, up_bias[:, None]], 1)

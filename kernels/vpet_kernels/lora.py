@@ -20,7 +20,7 @@ def reference(
     packed: Packed | None = None,
 ) -> Tensor:
     # Dropout's scale goes on the rank-r tensor, which is a hundredth the size of x.
-    low = x @ a.mT if mask is None else (x * kept(mask, x.dtype)) @ a.mT / (1 - mask.p)
+    low = linear(x, Linear(a)) if mask is None else linear(x * kept(mask, x.dtype), Linear(a)) / (1 - mask.p)
     return linear(x, Linear(weight, bias, packed)).baddbmm_(low, b.mT)
 
 

@@ -12,7 +12,7 @@ from vpet_fast.tuners import Tuner, Weights
 
 # Tokens in a batch: enough to fill a GPU, and few enough to stay in a CPU's cache.
 GPU_TOKENS = 2**16
-CPU_TOKENS = 2**11
+CPU_TOKENS = 2**12
 WORTH_COMPILING = 4096  # images
 FEATURE_BATCH = 4096
 

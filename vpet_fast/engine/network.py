@@ -134,19 +134,16 @@ class Network:
         outer, blocks = _split(params, self.arch.depth)
         outer = {name: p for name, p in outer.items() if name in self.outer}
         stem = self.runtime.compile(run_stem) if compiled else run_stem
-        block = self.runtime.compile(run_block) if compiled else run_block
         x = stem(pixels, self.arch, self.outer, outer)
         if compiled and torch.is_grad_enabled() and blocks[0] and not x.requires_grad:
-            x = (
-                x.requires_grad_()
-            )  # one spare product, so that the first block needs no compilation of its own
+            # One spare product, so that the first block needs no compilation of its own.
+            x = x.requires_grad_()
         for i, frozen in enumerate(self.blocks):
             last = i == self.arch.depth - 1  # mostly one token an image: not worth compiling
+            block = self.runtime.compile(run_block) if compiled and not last else run_block
             packed = {n: p for n, p in self.packed[i].items() if f"{n}.weight" not in blocks[i]}
             key, rate = (None if values is None else values[i] for values in (keys, drop_path))
-            x = (run_block if last else block)(
-                x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last
-            )
+            x = block(x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last)
         return _norm(Block(self.arch, self.outer | outer, {}), "norm", x[:, :, 0].float())
 
     def logits(self, features: Tensor, tuner: Tuner, params: Weights, keys: Tensor | None = None) -> Tensor:

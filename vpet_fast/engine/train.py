@@ -20,6 +20,8 @@ from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Weights
 from vpet_kernels import noise
 
+CPU_ROWS = 2048  # tokens that keep a CPU busy; a deeper stack only falls out of its cache
+LONG_RUN = 2000  # steps, from which compiling the augmentation pays
 KEY_STEPS = 256  # whose random keys are drawn at once
 
 
@@ -47,8 +49,7 @@ def stack_depth(network: Network, trial: Trial, count: int) -> int:
     saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
     if kind == "full":
         saved += saved // 2 + 20 * sum(weight.numel() for weight in network.backbone.state.values())
-    # Two cores are busy with a few thousand rows; beyond that a stack only falls out of the CPU's cache.
-    useful = count if runtime.gpu or kind == "probe" else 1024 * torch.get_num_threads() // rows
+    useful = count if runtime.gpu or kind == "probe" else CPU_ROWS // rows
     fits = count if kind == "probe" else int(0.7 * runtime.free_memory() / saved)
     return math.ceil(count / math.ceil(count / max(1, min(useful, fits))))
 
@@ -104,6 +105,7 @@ class Trainer:
         self.feeds = {"labeled": Feed([data.labeled, data.targets], self.runtime)}
         if data.unlabeled is not None:
             self.feeds["unlabeled"] = Feed([data.unlabeled], self.runtime)
+        self.augment = self.runtime.compile(augment) if trials[0].steps >= LONG_RUN else augment
         self.graphed = Graphed(self.runtime)
 
     def run(self) -> Iterator[int]:
@@ -140,7 +142,7 @@ class Trainer:
             if (seed, kind) not in made:
                 view = images[self.seeds.index(seed)]
                 if view.dtype == torch.uint8:
-                    view = self.runtime.compile(augment)(view, keys[t], kind, self.trials[0].flip)
+                    view = self.augment(view, keys[t], kind, self.trials[0].flip)
                 made[seed, kind] = view
         return torch.stack([made[pair] for pair in wanted])
 
