@@ -8,11 +8,12 @@ import contextlib
 import io
 import json
 import os
+import signal
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -66,30 +67,38 @@ class _Scratch(io.FileIO):
         if self.error:
             raise self.error
 
-    @contextlib.contextmanager
-    def layout(self) -> Iterator[h5py.File]:
-        """HDF5 writes as it opens and closes. On another thread, Ctrl-C cannot fail those writes either."""
-        with ThreadPoolExecutor(1) as aside:
-            opened = aside.submit(h5py.File, self, "w", libver="v110", alignment_interval=64)
-            try:
-                yield opened.result()
-            finally:
-                aside.submit(lambda: opened.result().close()).result()
-        self.check()
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back from HDF5, which would take it for a failed read or write."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 class Writer:
     """Fills one entry. Arrays larger than memory are reserved first and then appended to.
 
-    HDF5 only lays the file out. It would buffer rows, and write some from a destructor.
+    HDF5 only lays the file out. Rows go straight to their place, so that a full disk stops the job at once.
     """
 
-    def __init__(self, file: _Scratch, layout: h5py.File) -> None:
+    @_uninterrupted()
+    def __init__(self, path: Path) -> None:
         self.meta: dict[str, Any] = {}
-        self._file, self._layout = file, layout
+        self._file = _Scratch(path, "w+")
+        self._layout = h5py.File(self._file, "w", libver="v110", alignment_interval=64)
         self._filled: dict[str, tuple[h5py.Dataset, int, xxhash.xxh3_64]] = {}
         self._scalars: set[str] = set()
 
+    @_uninterrupted()
     def reserve(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
         """Room for up to shape[0] rows."""
         early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -116,6 +125,7 @@ class Writer:
         self.reserve(name, array.shape, array.dtype)
         self.append(name, array)
 
+    @_uninterrupted()
     def _finish(self) -> None:
         arrays = {
             name: {
@@ -127,9 +137,16 @@ class Writer:
             for name, (dataset, count, hasher) in self._filled.items()
         }
         manifest = np.frombuffer(json.dumps({"meta": self.meta, "arrays": arrays}).encode(), np.uint8)
-        # Held, so that it is written when the file is closed.
-        self._manifest = self._layout.create_dataset("manifest", data=manifest, fletcher32=True)
+        self._layout.create_dataset("manifest", data=manifest, fletcher32=True)
         self._layout.attrs["format"] = FORMAT
+        self._layout.close()
+        self._file.check()
+        os.fsync(self._file.fileno())
+
+    @_uninterrupted()
+    def close(self) -> None:
+        self._layout.close()
+        self._file.close()
 
 
 class Cache:
@@ -160,7 +177,7 @@ class Cache:
 
     def _parse(self, file: BinaryIO, key: str, prefixes: tuple[str, ...]) -> Entry | None:
         try:
-            with h5py.File(file) as stored:  # checks the file's length and its metadata's checksums
+            with _uninterrupted(), h5py.File(file) as stored:  # checks the length and the metadata
                 if (version := int(stored.attrs["format"])) > FORMAT:
                     raise VPetError(
                         f"the cache entry {file.name} has format {version}, and this vpet-fast reads up to "
@@ -188,12 +205,9 @@ class Cache:
         scratch = path.with_name(f".{_host()}.{os.getpid()}.{uuid.uuid4().hex}.tmp")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with _Scratch(scratch, "w+") as file:
-                with file.layout() as layout:
-                    writer = Writer(file, layout)
-                    yield writer
-                    writer._finish()
-                os.fsync(file.fileno())
+            with contextlib.closing(Writer(scratch)) as writer:
+                yield writer
+                writer._finish()
             with contextlib.suppress(FileNotFoundError):  # tidied away: as if the entry were pruned at once
                 scratch.replace(path) if replace else _publish(scratch, path)
         except OSError as error:

@@ -115,7 +115,7 @@ class Train(Job):
 
 
 def _depth(network: Network, jobs: Sequence[Train]) -> int:
-    """A trial's last bits depend on its stack, and so on kills and workers. A CPU gains little from stacks."""
+    """A stack moves a trial's last bits, and kills and workers move the stacks. A CPU does without."""
     return stack_depth(network, jobs[0].trial, len(jobs)) if network.runtime.gpu else 1
 
 

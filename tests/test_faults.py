@@ -1,0 +1,38 @@
+"""A short seeded version of `python -m bench.faults`, which raises `Fault` at any wrong outcome."""
+
+import pytest
+
+from bench import faults
+
+
+@pytest.fixture(scope="module")
+def drill(tmp_path_factory):
+    return faults.Drill(tmp_path_factory.mktemp("faults"), "v-pet", seed=0)
+
+
+def test_kills(drill):
+    assert drill.kills(4)["kills"] >= 4
+
+
+def test_damaged_entries(drill):
+    assert drill.damage(5)["rebuilt"] > 0
+
+
+def test_a_full_disk(drill):
+    if not drill.full_disk()["full disks"]:
+        pytest.skip("mounting a small disk needs root")
+
+
+def test_sweeps_at_once(drill):
+    assert drill.at_once(2)
+
+
+def test_prunes_beside_a_sweep(drill):
+    assert drill.pruned()["prunes"] > 0
+
+
+def test_the_drill_notices_one_wrong_entry(drill, monkeypatch):
+    name = drill.unbroken.written()[-1]
+    monkeypatch.setitem(drill.contents, name, ("{}", {}))
+    with pytest.raises(faults.Fault, match="wrong entries"):
+        drill.check(drill.unbroken)
