@@ -85,7 +85,7 @@ def test_a_trial_goes_on_from_its_last_step_to_the_same_bits(sweep, monkeypatch,
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_damaged_checkpoint_costs_its_trial_alone(sweep, monkeypatch, tmp_path, depth):
-    monkeypatch.setattr(training, "_depth", lambda *_: depth)
+    monkeypatch.setattr(training, "stack_depth", lambda *_: depth)
     steps = Steps(monkeypatch)
     _, unbroken = sweep("unbroken")
     total = steps.count
@@ -111,7 +111,7 @@ def test_a_stack_too_deep_for_the_device_is_halved(sweep, monkeypatch):
 
     _, unbroken = sweep("unbroken")
     train, fits = training._train_stack, 0
-    monkeypatch.setattr(training, "_depth", lambda *_: 2)
+    monkeypatch.setattr(training, "stack_depth", lambda *_: 2)
     monkeypatch.setattr(training, "_train_stack", limited)
     with pytest.raises(VPetError, match="does not fit the device's memory"):
         sweep("small")

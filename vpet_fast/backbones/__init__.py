@@ -44,9 +44,9 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
     except VPetError:
         raise
     except Exception as error:  # the hub's clients share no base class
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise VPetError(
-            f"cannot load backbone {name!r}: {cause} Without the model hub, "
+            f"cannot load backbone {name!r}: {cause}. If the model hub is out of reach, "
             f"give a local file as {model_name}@FILE.safetensors"
         ) from error
     return Backbone(arch, {key: value.float().contiguous() for key, value in model.state_dict().items()})

@@ -1,10 +1,12 @@
 """Where backbones come from: timm, open_clip and local files all end as a timm model."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +39,16 @@ def find(name: str) -> Source:
     return _timm(ALIASES.get(name, name))
 
 
+def _from_hub(fetch: Callable[[], Any]) -> Any:
+    """Files downloaded before are used as they are, so a repeated run needs no network and keeps its weights."""
+    import huggingface_hub as hub
+
+    with contextlib.suppress(FileNotFoundError), mock.patch.object(hub.constants, "HF_HUB_OFFLINE", True):
+        return fetch()
+    hub.get_session().head(hub.constants.ENDPOINT, timeout=20)  # the client would retry for a minute
+    return fetch()
+
+
 def _timm(name: str) -> Source:
     import timm
 
@@ -52,14 +64,14 @@ def _timm(name: str) -> Source:
         # timm runs OpenAI's weights with the wrong activation unless the name says quickgelu.
         if name.endswith(".openai") and timm.is_model(quick := name.replace("_clip_", "_clip_quickgelu_")):
             name = quick
-    build = partial(timm.create_model, name, num_classes=0)
+    build: Callable[..., Any] = partial(timm.create_model, name, num_classes=0)
     with torch.device("meta"):
-        config: Any = build().pretrained_cfg
+        config = (_from_hub(build) if name.startswith("hf-hub:") else build()).pretrained_cfg
 
     def pretrained(**options: Any) -> Any:
         if name.startswith("local-dir:"):  # never timm's own loader, which would also take a pickle
             return from_file(build(**options), Path(name.removeprefix("local-dir:"), "model.safetensors"))
-        return build(pretrained=True, **options)
+        return _from_hub(partial(build, pretrained=True, **options))
 
     return Source(build, pretrained, config["mean"], config["std"])
 
@@ -72,7 +84,9 @@ def _open_clip(name: str) -> Source:
 
     if name.startswith("hf-hub:"):
         repository = name.removeprefix("hf-hub:")
-        stored = json.loads(Path(hf_hub_download(repository, "open_clip_config.json")).read_bytes())
+        stored = json.loads(
+            Path(_from_hub(partial(hf_hub_download, repository, "open_clip_config.json"))).read_bytes()
+        )
         config, weights = (
             stored["model_cfg"],
             {**stored.get("preprocess_cfg", {}), "hf_hub": repository + "/"},
@@ -102,7 +116,7 @@ def _open_clip(name: str) -> Source:
     def pretrained(**options: Any) -> Any:
         if not weights:
             raise VPetError(f"backbone 'open_clip:{name}' names no weights: add .TAG or @FILE.safetensors")
-        path = open_clip.pretrained.download_pretrained(weights)
+        path = _from_hub(partial(open_clip.pretrained.download_pretrained, weights))
         return _fill(build(**options), open_clip.factory.load_state_dict(path), path)
 
     mean = weights.get("mean") or open_clip.OPENAI_DATASET_MEAN

@@ -2,7 +2,9 @@
 
 import collections
 import itertools
+import mmap
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +36,7 @@ class Feed:
     """
 
     def __init__(self, arrays: Sequence[np.ndarray], runtime: Runtime, reused: bool = True) -> None:
-        self.arrays, self.runtime = arrays, runtime
+        self.arrays, self.runtime, self.reused = arrays, runtime, reused
         self.resident: list[Tensor] | None = None
         if runtime.gpu:
             self.stream = torch.cuda.Stream(runtime.device)
@@ -53,6 +55,8 @@ class Feed:
         """The row numbers themselves, then those rows of each array."""
         host = [torch.from_numpy(rows)]
         for array in self.arrays if self.resident is None else ():
+            if self.reused:  # and so read in random order
+                _prefetch(array, rows)
             host.append(_like(array, rows.shape + array.shape[1:], pin_memory=self.runtime.gpu))
             np.take(array, rows, axis=0, out=host[-1].numpy(), mode="clip")  # "raise" would copy twice
         if not self.runtime.gpu:
@@ -67,6 +71,21 @@ class Feed:
         if len(self.reached) > AHEAD:
             self.reached.popleft().synchronize()
         return batch + [array[batch[0]] for array in self.resident or ()]
+
+
+def mapping_of(array: Any) -> mmap.mmap | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
+
+
+def _prefetch(array: np.ndarray, rows: np.ndarray) -> None:
+    """Asks the disk for all these rows at once. Page faults would read them in turn, and their neighbours."""
+    if mapping := mapping_of(array):
+        first = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+        for start in (first + rows.ravel() * array.strides[0]).tolist():
+            slack = start % mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_WILLNEED, start - slack, array.strides[0] + slack)
 
 
 def _like(array: np.ndarray, shape: tuple[int, ...], **where: object) -> Tensor:

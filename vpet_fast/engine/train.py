@@ -20,7 +20,6 @@ from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Weights
 from vpet_kernels import noise
 
-CPU_ROWS = 2048  # tokens that keep a CPU busy; a deeper stack only falls out of its cache
 LONG_RUN = 2000  # steps, from which compiling the augmentation pays
 KEY_STEPS = 256  # whose random keys are drawn at once
 
@@ -43,15 +42,16 @@ def stack_key(trial: Trial) -> tuple[object, ...]:
 def stack_depth(network: Network, trial: Trial, count: int) -> int:
     """How many of `count` trials like this one to train at once, in stacks of one size if possible."""
     runtime, arch, kind = network.runtime, network.arch, TUNERS[trial.peft].kind
+    if not runtime.gpu:
+        return 1  # one trial keeps a CPU busy, and then its last bits never depend on its neighbours
     views = OBJECTIVES[trial.objective].views(trial).values()
     rows = trial.batch * arch.tokens * sum(view.grad for view in views)
     # A block saves 9 D and the MLP's hidden layer for each token, and more if its weights train.
     saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
     if kind == "full":
         saved += saved // 2 + 20 * sum(weight.numel() for weight in network.backbone.state.values())
-    useful = count if runtime.gpu or kind == "probe" else CPU_ROWS // rows
     fits = count if kind == "probe" else int(0.7 * runtime.free_memory() / saved)
-    return math.ceil(count / math.ceil(count / max(1, min(useful, fits))))
+    return math.ceil(count / math.ceil(count / max(1, fits)))
 
 
 def _stack(rows: Sequence[Weights], device: torch.device) -> Weights:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from vpet_fast.backbones import Reference
-from vpet_fast.engine import Data, Model, Network, Trainer, stack_depth, stack_key
+from vpet_fast.engine import Data, Model, Trainer, stack_depth, stack_key
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs.base import Job, Worker
 from vpet_fast.jobs.fingerprint import fingerprint
@@ -98,7 +98,7 @@ class Train(Job):
             first.classes,
             array(first.unlabeled, "inputs") if first.unlabeled else None,
         )
-        depth = _depth(worker.network(first.backbone, first.precision), jobs)
+        depth = stack_depth(worker.network(first.backbone, first.precision), first.trial, len(jobs))
         while waiting := worker.missing(waiting):
             try:
                 done = _train_stack(waiting[:depth], data, worker)
@@ -112,11 +112,6 @@ class Train(Job):
                 depth //= 2
             if worker.network(first.backbone, first.precision).runtime.gpu:
                 gc.collect()  # the last stack's graph and its memory
-
-
-def _depth(network: Network, jobs: Sequence[Train]) -> int:
-    """A stack moves a trial's last bits, and kills and workers move the stacks. A CPU does without."""
-    return stack_depth(network, jobs[0].trial, len(jobs)) if network.runtime.gpu else 1
 
 
 def _train_stack(jobs: Sequence[Train], data: Data, worker: Worker) -> list[Train]:
