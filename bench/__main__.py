@@ -135,7 +135,8 @@ def methods(bench: Bench, only: tuple[str, ...], batch: int) -> Results:
         trials = [
             Trial(peft, lr, objective=objective, batch=batch, epochs=ENDLESS) for lr in (1e-4, 1e-5, 1e-6)
         ]
-        yield f"method {name}", bench.train(trials, sample=1)
+        probe = TUNERS[peft].kind == "probe"
+        yield f"method {name}", bench.probe(peft, batch) if probe else bench.train(trials, sample=1)
 
 
 @command
@@ -179,9 +180,7 @@ def all_(bench: Bench) -> Results:
 @click.option("--dataset", default="dtd", show_default=True)
 @click.option("--shots", type=int)
 @click.option("--preset", default="paper", show_default=True)
-@click.option(
-    "--run/--project", "real", default=None, help="Also run ours for real.  [default: dtd on a GPU]"
-)
+@click.option("--run/--project", "real", default=None, help="Also run ours.  [default: for dtd on a GPU]")
 def sweep(bench: Bench, dataset: str, shots: int | None, preset: str, real: bool | None) -> Results:
     """A whole sweep, in seconds. The peer's side is always projected from timed stages."""
     from bench.sweep import measure

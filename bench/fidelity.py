@@ -21,7 +21,7 @@ from vpet_fast.tuners import Block
 
 
 def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float) -> dict[str, Any]:
-    """The mean absolute difference from the fp32 loss. All start alike, see the same batches and drop nothing."""
+    """The mean distance from the fp32 loss. All start alike, see the same batches and drop nothing."""
     backbone = backbones.load(name, image_size)
     with tempfile.TemporaryDirectory() as folder:
         digits = open_dataset("digits", shots=60, cache_dir=Path(folder))

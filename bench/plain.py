@@ -89,7 +89,7 @@ _BLOCKS: dict[str, Callable[[Any, int, int], nn.Module]] = {
 }
 
 
-def head(method: str, width: int, classes: int) -> nn.Module:
+def _head(method: str, width: int, classes: int) -> nn.Module:
     if not method.startswith("mlp-"):
         return _zero(nn.Linear(width, classes))
     hidden = int(method.removeprefix("mlp-"))
@@ -115,5 +115,5 @@ def tuned(name: str, backbone: Backbone, method: str, rank: int, classes: int, d
                 vit.blocks.set_submodule(key, FacTLinear(layer, u, v))
     elif method in _BLOCKS:
         vit.blocks = nn.Sequential(*(_BLOCKS[method](b, vit.num_prefix_tokens, rank) for b in vit.blocks))
-    vit.head = head(method, vit.embed_dim, classes)
+    vit.head = _head(method, vit.embed_dim, classes)
     return vit

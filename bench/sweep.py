@@ -36,7 +36,7 @@ def _jobs(study: Study) -> list[Job]:
 
 
 def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, Any]:
-    """Seconds for the backbone work and the validators of the same jobs, compiling included, pixels cached."""
+    """Seconds for the same jobs' backbone work and validators, with compiling, once pixels are cached."""
     study = Study(data, settings, bench.runtime.precision, weights=False)
     grids: dict[object, list[Train]] = {}
     inferred: Counter[tuple[str, str]] = Counter()

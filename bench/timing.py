@@ -61,7 +61,7 @@ def cpu_peak_mib(contender: Contender) -> int:
 def race(
     contenders: Mapping[str, Contender], runtime: Runtime, rounds: int, flops: float = 0, memory: bool = False
 ) -> dict[str, Any]:
-    """Each one's median work a second under its name, and its ratio to "ours". `flops` are of a unit of work."""
+    """Each one's median work a second, and the ratio of "ours" to it. `flops` are of a unit of work."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
         contender.warm(runtime)

@@ -44,8 +44,6 @@ class Bench:
         return some[np.arange(count) % len(some)]
 
     def plain(self, trial: Trial) -> Any:
-        if TUNERS[trial.peft].kind == "probe":
-            return plain.head(trial.peft, self.network.arch.width, self.classes)
         rank = trial.rank or TUNERS[trial.peft].rank or 0
         return plain.tuned(
             self.backbone, self.network.backbone, trial.peft, rank, self.classes, trial.drop_path
@@ -61,12 +59,7 @@ class Bench:
     def train(self, trials: list[Trial], fp32: bool = False, sample: int = 24) -> dict[str, Any]:
         """Images a second. Ours runs whole stacks of the trials, at least `sample` of them."""
         first, rng = trials[0], np.random.default_rng(0)
-        probe = TUNERS[first.peft].kind == "probe"
-        inputs = (
-            rng.normal(size=(IMAGES, self.network.arch.width)).astype(np.float16)
-            if probe
-            else self.pixels(IMAGES)
-        )
+        inputs = self.pixels(IMAGES)
         data = Data(
             inputs,
             rng.integers(0, self.classes, IMAGES),
@@ -92,7 +85,7 @@ class Bench:
         ours = Contender(
             lambda: [next(run) for run in runs], images * sum(map(len, stacks)), details={"stack": depth}
         )
-        flops = 0 if probe else self.network.arch.flops * image_passes(first) * first.batch / images
+        flops = self.network.arch.flops * image_passes(first) * first.batch / images
         return race({"ours": ours} | others, self.runtime, self.rounds, flops, memory=fp32)
 
     def _peer_step(self, model: Any, trial: Trial, setup: Setup, data: Data, images: int) -> Contender:
@@ -141,6 +134,49 @@ class Bench:
             optimizer.zero_grad()
 
         return Contender(lambda: peer.run(step, x), images)
+
+    def probe(self, peft: str, batch: int) -> dict[str, Any]:
+        """Labelled images a second through a whole probe: features once, then three rates of 50 epochs."""
+        runtime, grid, tuner = self.runtime, PRESETS["paper"].teachers, TUNERS[peft]
+        pixels, labels = self.pixels(4 * batch), np.arange(4 * batch) % self.classes
+        trials = [
+            Trial(peft, lr, augment="none", batch=batch, epochs=grid.epochs, epoch_steps=4)
+            for lr in grid.probe_lr
+        ]
+        depth, model = stack_depth(self.network, trials[0], len(trials)), self.plain(trials[0])
+
+        def ours() -> None:
+            features = np.concatenate([part for part, _ in Model(self.network, tuner, {}).stream(pixels)])
+            for start in range(0, len(trials), depth):
+                list(
+                    Trainer(
+                        self.network, trials[start : start + depth], Data(features, labels, self.classes)
+                    ).run()
+                )
+
+        def make(setup: Setup) -> Contender:
+            peer = Peer(model, setup._replace(graphs=False), runtime)
+            x = torch.randn(pixels.shape, device=runtime.device, dtype=peer.dtype)
+            targets = torch.from_numpy(labels).to(runtime.device)
+
+            def whole() -> None:
+                with torch.no_grad(), peer.autocast():
+                    features = torch.cat([peer.model.forward_features(part)[:, 0] for part in x.split(batch)])
+                for trial in trials:
+                    optimizer = peer.optimizer(trial.lr, trial.weight_decay)
+                    for rows in torch.randint(len(x), (trial.steps, batch), device=runtime.device):
+                        with peer.autocast():
+                            loss = torch.nn.functional.cross_entropy(
+                                peer.model.head(features[rows]), targets[rows]
+                            )
+                        loss.backward()
+                        optimizer.step()
+                        optimizer.zero_grad()
+
+            return Contender(lambda: peer.run(whole), len(x))
+
+        sides = {"ours": Contender(ours, len(pixels)), "peer": fastest(make, runtime, self.search)}
+        return race(sides, runtime, self.rounds)
 
     def infer(self, peft: str, fp32: bool = True) -> dict[str, Any]:
         """Images a second. Ours reads uint8 from the host and returns features and logits to it."""

@@ -40,7 +40,7 @@ def find(name: str) -> Source:
 
 
 def _from_hub(fetch: Callable[[], Any]) -> Any:
-    """Files downloaded before are used as they are, so a repeated run needs no network and keeps its weights."""
+    """Earlier downloads are used as they are: a repeated run needs no network and keeps its weights."""
     import huggingface_hub as hub
 
     with contextlib.suppress(FileNotFoundError), mock.patch.object(hub.constants, "HF_HUB_OFFLINE", True):
