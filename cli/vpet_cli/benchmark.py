@@ -58,8 +58,10 @@ def run_and_show(command: Callable[..., dict[str, Any]], as_json: bool, **argume
     if as_json:
         echo_json(result)
     elif not dry_run:
-        # Without full fine-tuning, Table 7 is Table 3.
-        for text, title in {_text(each): each["title"] for each in result["tables"].values()}.items():
+        titles: dict[str, str] = {}
+        for record in result["tables"].values():  # each once: without full fine-tuning, Table 7 is Table 3
+            titles.setdefault(_text(record), record["title"])
+        for text, title in titles.items():
             _echo(["", title, text])
         jobs = result["jobs"]
         _echo(
@@ -78,9 +80,10 @@ def _echo(lines: list[str], err: bool = False) -> None:
 
 def _heading(plan: dict[str, Any]) -> str:
     settings = ", ".join(f"{each['dataset']} {each['shots'] or ''}".strip() for each in plan["settings"])
+    sources = dict.fromkeys(f"\nData of {each['dataset']}: {each['source']}" for each in plan["settings"])
     return (
         f"{', '.join(plan['views'])} with preset {plan['preset']}; "
-        f"seeds: {', '.join(map(str, plan['seeds']))}\nSettings: {settings}"
+        f"seeds: {', '.join(map(str, plan['seeds']))}\nSettings: {settings}{''.join(sources)}"
     )
 
 

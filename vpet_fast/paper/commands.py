@@ -99,7 +99,8 @@ def _run(
             yield from runs.procedure(read)
             yield from together([view.procedure(runs, read) for view in views.values()])
 
-        summary = _describe(command, views, runs) | {"notes": notes + runs.notes(runs.settings)}
+        summary = _describe(command, views, runs)
+        summary["notes"] = notes + runs.notes(runs.settings)
         folder = Path(out or Path("runs", f"{command}-{summary['run_id'][:8]}"))
         if not dry_run:
             _check_free(folder, summary["run_id"])

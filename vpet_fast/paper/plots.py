@@ -21,7 +21,9 @@ Panels = dict[tuple[str, ...], list[tuple[Sequence[str], list[Cell]]]]
 def save(table: Table, folder: Path) -> None:
     """As PNG and PDF."""
     import matplotlib as mpl
+    from matplotlib.container import ErrorbarContainer
     from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
 
     style: Any = {
         "text.parse_math": False,  # a $ in a folder's name is a $
@@ -33,7 +35,7 @@ def save(table: Table, folder: Path) -> None:
         "axes.axisbelow": True,
         "axes.spines.top": False,
         "axes.spines.right": False,
-        "axes.prop_cycle": mpl.rcsetup.cycler(color=COLOURS),
+        "axes.prop_cycle": cycler(color=COLOURS),
         "grid.color": "0.9",
         "legend.frameon": False,
     }
@@ -47,7 +49,7 @@ def save(table: Table, folder: Path) -> None:
             errors.has_xerr or errors.has_yerr
             for axes in figure.axes
             for errors in axes.containers
-            if hasattr(errors, "has_xerr")
+            if isinstance(errors, ErrorbarContainer)
         )
         caption = textwrap.fill(f"{table.origin}{spread} Data: {'; '.join(table.sources)}.", int(18 * width))
         figure.supxlabel(caption, fontsize=7, color="0.35", x=0.01, ha="left")

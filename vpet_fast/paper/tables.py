@@ -41,7 +41,7 @@ class Table:
     title: str
     keys: Sequence[str]  # headings of the columns that label a row
     columns: Sequence[str]
-    rows: list[tuple[Sequence[str], list[Cell]]]
+    rows: Sequence[tuple[Sequence[str], list[Cell]]]
     digits: int = 1
     spread: str = "seeds"  # what the mean is taken over
     best: bool = False  # mark each column's best among rows that differ only in their last label

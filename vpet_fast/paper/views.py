@@ -84,7 +84,7 @@ def is_full(row: Row) -> bool:
 
 
 class Table7(View):
-    name, title = "table-7", "Table 7: test accuracy (%) of every method, with full fine-tuning"
+    name, title = "table-7", "Table 7: test accuracy (%) of every method and every student"
 
     def __init__(self, scope: Scope) -> None:
         self.settings, self.rows = scope.settings(), scope.rows(METHODS, ["full"])
@@ -102,7 +102,7 @@ class Table7(View):
 
 
 class Table3(Table7):
-    name, title = "table-3", "Table 3: test accuracy (%) of every method"
+    name, title = "table-3", "Table 3: test accuracy (%) of every method with PEFT"
     needs = "a PEFT method other than full"
 
     def __init__(self, scope: Scope) -> None:
