@@ -11,7 +11,7 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from vpet_fast import backbones, spec
 from vpet_fast.cache import Cache
 from vpet_fast.data import open_dataset
 from vpet_fast.engine import Data, Network, Runtime, Trainer
+from vpet_fast.engine.feed import mapping_of, shuffled
 from vpet_fast.launch import Launcher
 from vpet_fast.pipeline import stages
 from vpet_fast.runner import Procedure, Read, Runner
@@ -39,6 +40,7 @@ class Meter:
     def __init__(self) -> None:
         self.stages: dict[str, dict[str, float]] = {}
         self.enter("Start")
+        self.stopped = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def enter(self, title: str) -> None:
@@ -54,9 +56,8 @@ class Meter:
         self.stage["seconds"] = round(self.stage["seconds"] + time.perf_counter() - self.since, 2)
 
     def _watch(self) -> None:
-        while True:
+        while not self.stopped.wait(0.02):
             self.sample()
-            time.sleep(0.02)
 
 
 def _sweep(folder: Path, pool: int, batch: int, device: str | None) -> dict[str, dict[str, float]]:
@@ -79,6 +80,7 @@ def _sweep(folder: Path, pool: int, batch: int, device: str | None) -> dict[str,
 
     Runner(Launcher(cache, device), progress=False).run(metered)
     meter.leave()
+    meter.stopped.set()
     return meter.stages
 
 
@@ -104,7 +106,7 @@ def streaming(
     backbone: str,
     size: int = 224,
     batch: int = 32,
-    steps: int = 4,
+    steps: int = 2,
     rounds: int = 3,
     device: str | None = None,
 ) -> dict[str, float]:
@@ -118,11 +120,8 @@ def streaming(
         with cache.write("pixels", "pool") as writer:
             writer.add("inputs", pixels)
         entry = cache.read("pixels", "pool", "inputs")
-        assert entry
-        mapping: Any = entry.arrays["inputs"]
-        while not isinstance(mapping, mmap.mmap):
-            mapping = mapping.base
-        runs = {}
+        assert entry and (mapping := mapping_of(entry.arrays["inputs"]))
+        runs: dict[str, Iterator[object]] = {}
         for name, array in (("resident", pixels), ("streamed", entry.arrays["inputs"])):
             trainer = Trainer(network, [trial], Data(array, np.arange(count) % 10, 10))
             if name == "streamed":
@@ -130,6 +129,7 @@ def streaming(
             runs[name] = trainer.run()
             for _ in range(3):  # compilation and graph capture
                 next(runs[name])
+        runs["feed alone"] = map(trainer.feeds["labeled"], shuffled(count, batch, [0]))
         best = dict.fromkeys(runs, 0.0)
         with cache.path("pixels", "pool").open("rb") as file:
             for name in [*runs] * rounds:

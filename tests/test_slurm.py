@@ -102,7 +102,7 @@ def test_a_refused_job_gives_sbatchs_reason(cluster, tmp_path):
 
 
 def test_a_sweep_gives_the_bits_of_a_local_one(cluster, tmp_path, class_folders, tiny_settings):
-    """Each wave of jobs costs a start of Python, so the cluster gets only two waves: teachers and a test."""
+    """Each wave of jobs costs a start of Python, so the cluster gets only the training."""
     cache, threads = Cache(tmp_path / "cache"), torch.get_num_threads()
     arguments = tiny_settings | {"shots": 3, "cache": cache.root, "devices": "cpu", "method": "labeled-only"}
     local = vpet_fast.sweep(class_folders, out=tmp_path / "local", **arguments)
@@ -115,7 +115,6 @@ def test_a_sweep_gives_the_bits_of_a_local_one(cluster, tmp_path, class_folders,
 
 
 def test_a_preempted_job_is_requeued_and_a_dead_one_resubmitted(launcher, cluster, tmp_path):
-    """Slurm 22 holds a requeued job back for some seconds, in which the dead one runs."""
     before, preempted = Errand(str(tmp_path / "before")), Errand(str(tmp_path / "preempted"), "wait finish")
     fatal, addresses = Errand(str(tmp_path / "fatal"), "die finish"), []
 
@@ -140,11 +139,13 @@ def test_a_job_requeues_itself_at_its_time_limit_and_an_error_arrives_as_its_lin
     job = Errand(str(tmp_path / "job"), "wait refuse")
     with pytest.raises(VPetError, match=r"^a\.png: no good$"):
         launcher.run([[job]], warn)
-    assert len(list(tmp_path.glob("a cache/slurm/*/*_submitted.pkl"))) == 1
+    (log,) = tmp_path.glob("a cache/slurm/*/*_log.out")  # of one Slurm job
+    assert "Requeued" in log.read_text() and not list(log.parent.glob("*.pkl"))
 
 
 def test_an_interrupt_cancels_the_jobs(launcher, tmp_path):
     def interrupt(key, share):
+        assert slurm("squeue", "--noheader", "--format=%j,%l") == ["vpet-fast,30:00"] * 2
         raise KeyboardInterrupt
 
     jobs = [Errand(str(tmp_path / name), "wait") for name in "ab"]

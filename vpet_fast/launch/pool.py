@@ -46,10 +46,11 @@ class Pool(Remote):
         """On a GPU, measured by a worker: this process would keep a CUDA context for it."""
         if not self.runtime.gpu:
             return super().product_rate()
+        slot = self._slots[0]
         try:
-            return self._slots[0].submit(self.runtime.product_rate).result()
+            return slot.submit(Runtime.on(slot.device).product_rate).result()
         except BrokenProcessPool as error:
-            raise VPetError(self._slots[0].stop()) from error
+            raise VPetError(slot.stop()) from error
 
     def _run(self, tasks: Sequence[Task]) -> None:
         waiting = collections.deque((task, 1) for task in tasks)

@@ -89,7 +89,7 @@ class _Reader(Worker):
             self.launcher.run([missing], self.report)
 
 
-def work(setup: bytes, device: str, task: Task, tell: Callable[[News], object]) -> None:
+def work(setup: bytes, device: str, task: Task, tell: Callable[[News], None]) -> None:
     """Runs a task in the other process."""
     worker = _worker(setup, device)
     worker.computed.clear()

@@ -1,5 +1,6 @@
 """Tasks as Slurm job arrays, through submitit. The cache must be on storage that the nodes share."""
 
+import contextlib
 import json
 import logging
 import math
@@ -34,7 +35,7 @@ ASSUMED_RATE = {"cuda": 1e14, "cpu": 1e11}  # FLOP/s, for plans and progress bar
 
 
 def parse_options(text: str, gpu: bool) -> dict[str, Any]:
-    """ "partition=a,b time=60 exclusive" -> sbatch's long options and "jobs", with the defaults."""
+    """sbatch's long options and "jobs", from words such as time=60 or exclusive, over the defaults."""
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -47,11 +48,11 @@ def parse_options(text: str, gpu: bool) -> dict[str, Any]:
             )
         given[match[1].replace("_", "-")] = match[2] or True
     if taken := [name for name in _RESERVED if name in given]:
-        raise VPetError(f"the Slurm option {taken[0]} is not yours to set; jobs=N limits the jobs at once")
+        raise VPetError(f"the Slurm option {taken[0]} cannot be changed; jobs=N limits the jobs at once")
     options = {
         name: value
         for name, value in (DEFAULTS | (GPU_DEFAULTS if gpu else {})).items()
-        if not any(other.startswith(_RIVALS.get(name, name)) for other in given)
+        if not (name in _RIVALS and any(other.startswith(_RIVALS[name]) for other in given))
     } | given
     if not re.fullmatch(r"[1-9]\d{0,2}", str(options["jobs"])):
         raise VPetError(f"the Slurm option jobs must be from 1 to 999, not {options['jobs']}")
@@ -81,7 +82,7 @@ class _Share:
         try:
             with self.news.open("a", buffering=1) as file:
                 for task in self.tasks:
-                    work(self.setup, self.device, task, lambda news: file.write(json.dumps(news) + "\n"))
+                    work(self.setup, self.device, task, lambda news: print(json.dumps(news), file=file))
         except (VPetError, OSError) as error:
             return str(error)
         return None
@@ -104,13 +105,14 @@ class Slurm(Remote):
         self.runtime = _Nodes(torch.device("cuda" if gpu else "cpu"), "bf16" if gpu else "fp32", gpu)
         self.slots = int(self._options.pop("jobs"))
         self._queued: dict[Any, _Share] = {}  # by submitit's job
+        self._folder: Path | None = None  # of their files
         self._heard: dict[Path, int] = {}  # bytes of each news file
 
     def _run(self, tasks: Sequence[Task]) -> None:
         root, device = self.worker.cache.root / "slurm", self.runtime.device.type
         try:
             root.mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(dir=root))  # private, as it holds pickles
+            folder = self._folder = Path(tempfile.mkdtemp(dir=root))  # private, as it holds pickles
             shares = [
                 _Share(self.setup, device, tasks[i :: self.slots], folder / f"{i}.news")
                 for i in range(min(self.slots, len(tasks)))
@@ -143,7 +145,7 @@ class Slurm(Remote):
             setup=[setup],
             stderr_to_stdout=True,
             array_parallelism=self.slots,
-            additional_parameters=self._options,
+            additional_parameters={name.replace("-", "_"): value for name, value in self._options.items()},
             # Some versions of srun do not inherit this from sbatch.
             srun_args=[f"--{k}={v}" for k, v in self._options.items() if k == "cpus-per-task"],
         )
@@ -182,15 +184,16 @@ class Slurm(Remote):
         return {job for job in self._queued if job.job_id not in listed and not answer.returncode}
 
     def _listen(self, news: Path) -> None:
-        if news.exists():
-            with news.open("rb") as file:
-                file.seek(self._heard.get(news, 0))
-                lines = file.read().rpartition(b"\n")[0].splitlines(keepends=True)
-            for line in lines:
+        with contextlib.suppress(FileNotFoundError), news.open("rb") as file:
+            file.seek(self._heard.get(news, 0))
+            # NFS shows zeros for bytes that are still on their way.
+            while (line := file.readline()).endswith(b"\n") and b"\0" not in line:
+                self._heard[news] = file.tell()
                 self._hear(*json.loads(line))
-            self._heard[news] = self._heard.get(news, 0) + sum(map(len, lines)) + bool(lines)
 
     def _stop(self) -> None:
         if self._queued:
             subprocess.run(["scancel", "--quiet", *(job.job_id for job in self._queued)])
-        self._queued = {}
+        for stored in self._folder.glob("*.pkl") if self._folder else ():  # the logs stay
+            stored.unlink(missing_ok=True)
+        self._queued, self._folder = {}, None
