@@ -15,6 +15,7 @@ from finished_runs import CLASSES, command, sweep, write_photos
 from vpet_fast import VPetError
 from vpet_fast.export import export
 from vpet_fast.model_file import read_model
+from vpet_fast.tuners import TUNERS
 
 # Every PEFT method goes through ONNX or timm: a merged one has the same graph as merged LoRA.
 CASES = {
@@ -130,3 +131,10 @@ def test_files_are_replaced_only_by_force_and_others_never(runs, tmp_path):
     assert (tmp_path / "timm/notes.txt").read_text() == "mine"
     assert json.loads((tmp_path / "timm/config.json").read_text())["label_names"] == list(CLASSES)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "timm"]
+
+
+def test_a_tuner_that_cannot_be_traced_is_named(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(TUNERS["vpt-deep"], "enter", lambda block, x: x if x.sum() > 0 else -x)
+    with pytest.raises(VPetError, match="cannot trace vpt-deep"):
+        export(runs["plain", "vpt-deep"].folder, ["onnx"], tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -105,7 +105,7 @@ def _write_onnx(stored: StoredModel, path: Path) -> None:
             return logits, logits.softmax(-1)
 
     size = stored.backbone.arch.image_size
-    with _quiet():
+    with _tracing(stored.peft):
         program = torch.onnx.export(
             Graph().eval(),
             (torch.zeros(2, 3, size, size, dtype=torch.uint8),),
@@ -124,14 +124,17 @@ def _write_onnx(stored: StoredModel, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter's warnings are about PyTorch's internals."""
+def _tracing(peft: str) -> Iterator[None]:
+    """Hides the exporter's warnings, which are about PyTorch's internals. A user's own tuner may fail."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise VPetError(f"cannot export to onnx: PyTorch cannot trace {peft} ({cause})") from error
     finally:
         logger.setLevel(level)
 

@@ -60,7 +60,7 @@ class Thumbnail(NamedTuple):
 
 
 def gallery(study: Study, model: Train, choices: Choices, worker: Worker) -> dict[str, list[Thumbnail]]:
-    """Validation images as the model saw them. The most certain are each class's best in turn."""
+    """Validation images as the model saw them. The most certain take the classes in turn."""
     pixels = worker.read(study.pixels("validation", model.backbone), "inputs").arrays["inputs"]
     rows, order = readable_rows(study, "validation"), np.argsort(choices.doubt, kind="stable")
     count = min(THUMBNAILS, len(order) // 2)
