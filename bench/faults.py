@@ -186,6 +186,8 @@ class Drill:
                 status = run.wait()
                 _require(not run.repeated(), f"computed twice: {run.repeated()}")
                 if status == 0:
+                    if not run.before:  # the machine has become faster
+                        self.seconds = time.monotonic() - run.start
                     break
                 _require(status in (-number, 128 + number), f"signal {number} gave {status} {run.error()}")
                 tally.update(["kills", signal.Signals(number).name])

@@ -120,7 +120,8 @@ def streaming(
         with cache.write("pixels", "pool") as writer:
             writer.add("inputs", pixels)
         entry = cache.read("pixels", "pool", "inputs")
-        assert entry and (mapping := mapping_of(entry.arrays["inputs"]))
+        mapping = mapping_of(entry.arrays["inputs"]) if entry else None
+        assert entry and mapping
         runs: dict[str, Iterator[object]] = {}
         for name, array in (("resident", pixels), ("streamed", entry.arrays["inputs"])):
             trainer = Trainer(network, [trial], Data(array, np.arange(count) % 10, 10))
