@@ -181,6 +181,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     )
     monkeypatch.setattr("vpet_fast.engine.network.pack", lambda weight: None)  # as on a GPU
     monkeypatch.setattr("vpet_fast.engine.train.LONG_RUN", 0)
+    monkeypatch.setattr("vpet_fast.engine.train.WORTH_COMPILING", 0)
     monkeypatch.setattr("vpet_fast.engine.infer.WORTH_COMPILING", 0)
     monkeypatch.setattr("vpet_fast.engine.infer.CPU_TOKENS", 8 * 21)
     runtime._compile.cache_clear()
@@ -197,6 +198,19 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     assert counter.frame_count == 5
     assert_close((torch.tensor(features), torch.tensor(logits)), model(ours)(torch.tensor(DATA.unlabeled)))
     runtime._compile.cache_clear()
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+@pytest.mark.parametrize("peft", ["lora", "adaptformer"])
+def test_the_compiled_and_graphed_gpu_path_follows_the_cpu(tiny_dino, monkeypatch, peft):
+    for name in ("train.LONG_RUN", "train.WORTH_COMPILING", "infer.WORTH_COMPILING"):
+        monkeypatch.setattr(f"vpet_fast.engine.{name}", 0)
+    trials = [trial(peft, epochs=4, drop_path=0.2, augment="strong"), trial(peft, epochs=4, rank=2)]
+    cpu, gpu = (train(network(tiny_dino, device), trials) for device in DEVICES)
+    assert gpu.compiled and gpu.graphed.graph is not None
+    assert_close(gpu.losses.cpu(), cpu.losses, atol=1e-3, rtol=1e-3)
+    [expected], [actual] = (model(trainer).stream(DATA.unlabeled) for trainer in (cpu, gpu))
+    np.testing.assert_allclose(actual[1], expected[1], atol=1e-2)
 
 
 def test_a_weak_view_runs_without_a_graph(tiny_dino, monkeypatch):

@@ -35,7 +35,7 @@ def _examine(runtime: Runtime) -> dict[str, Any]:
         "description": runtime.description,
         "paths": {
             "kernels": "Triton" if dispatch.use_triton(runtime.device) else "PyTorch reference",
-            "torch.compile": "on" if runtime.compiled else "off",
+            "torch.compile": "on, for jobs long enough to repay it" if runtime.compiled else "off",
             "CUDA graphs": "on" if runtime.gpu else "off",
             "FAISS k-means": kmeans.location(runtime.device),
         },

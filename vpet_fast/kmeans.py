@@ -1,7 +1,7 @@
 """k-means of a stack of trials: greedy k-means++ centres in one batch, then FAISS's Lloyd iterations."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,6 +23,18 @@ def location(device: torch.device | str) -> Literal["gpu", "cpu"]:
     return "gpu" if usable and (7, 0) <= torch.cuda.get_device_capability(device) <= (9, 0) else "cpu"
 
 
+def place(index: Any, device: torch.device) -> Any:
+    """A FAISS index, moved to `device` if FAISS can run there."""
+    import faiss
+
+    if location(device) == "cpu":
+        return index
+    torch.cuda.empty_cache()  # FAISS has an allocator of its own
+    resources = faiss.StandardGpuResources()
+    resources.setTempMemory(2**28)  # instead of 1.5 GiB
+    return faiss.index_cpu_to_gpu(resources, device.index, index)  # which keeps the resources alive
+
+
 def cluster(features: Tensor, k: int, seed: int) -> Tensor:
     """[T, N, D] -> [T, N] int64 labels in [0, k). A trial's labels do not depend on the other trials."""
     import faiss
@@ -42,12 +54,7 @@ def cluster(features: Tensor, k: int, seed: int) -> Tensor:
     starts = torch.stack([_seed(grid, norms, k, key) for key in keys], 1).cpu().numpy()  # [T, restarts, k]
     del grid
 
-    index = faiss.IndexFlatL2(width)
-    if location(features.device) == "gpu":
-        torch.cuda.empty_cache()  # FAISS has an allocator of its own
-        resources = faiss.StandardGpuResources()
-        resources.setTempMemory(2**28)  # instead of 1.5 GiB
-        index = faiss.index_cpu_to_gpu(resources, features.device.index, index)
+    index = place(faiss.IndexFlatL2(width), features.device)
 
     def descend(x: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:  # -> inertia, labels
         lloyd = faiss.Clustering(width, k)

@@ -45,7 +45,7 @@ class Outcome:
         return self.study.outputs(model, "test")
 
     def accuracy(self, model: Train, worker: Worker) -> float:
-        """In percent; the only place where test labels are read. A diverged model gets nothing right."""
+        """In percent. A diverged model gets nothing right."""
         logits = self.test_outputs(model).logits(worker)
         right = (logits.argmax(1) == self.study.data.test_labels) & np.isfinite(logits.max(1))
         return 100 * float(right.mean())
@@ -92,11 +92,6 @@ def search(
     return searches
 
 
-def ensemble(study: Study, teachers: list[Train], rule: str) -> PseudoLabels:
-    outputs = sorted((study.outputs(model, "pool") for model in teachers), key=lambda job: job.digest)
-    return PseudoLabels(rule, tuple(outputs))  # sorted, so that the order of the names retrains nothing
-
-
 def stages(study: Study, read: Read) -> Procedure[Outcome]:
     settings, method = study.settings, study.settings.method
     student = settings.student_family
@@ -110,11 +105,12 @@ def stages(study: Study, read: Read) -> Procedure[Outcome]:
         voters = [teachers[family].winner for family in study.voters if not teachers[family].diverged]
         if not voters:
             raise VPetError("every teacher diverged: lower the learning rates")
-        pseudo_labels = ensemble(study, voters, settings.ensemble)
+        pseudo_labels = study.pseudo_labels(voters, settings.ensemble)
         yield Stage("Pseudo-labels", [*pseudo_labels.teachers, pseudo_labels])
-        final = (yield from search(study, read, "Student", {0: study.students(student, pseudo_labels)}))[0]
+        trials = study.students(student, pseudo_labels, None if final.diverged else final.winner)
+        final = (yield from search(study, read, "Student", {0: trials}))[0]
     elif method != "labeled-only":
-        trials = study.baselines(student, method, final.winner if settings.warm_start else None)
+        trials = study.baselines(student, method, final.winner)
         final = (yield from search(study, read, "SSL baseline", {0: trials}))[0]
 
     models = {"linear-probe": teachers[probe].winner, "labeled-only": teachers[student].winner}

@@ -8,10 +8,9 @@ from typing import Any
 from vpet_fast.diagnosis import versions
 from vpet_fast.jobs import Worker
 from vpet_fast.pipeline import Outcome, Search
+from vpet_fast.run_files import FORMAT
 from vpet_fast.spec import digest
 from vpet_fast.study import Family, Split, Study
-
-FORMAT = 1
 
 
 def describe(study: Study) -> dict[str, Any]:

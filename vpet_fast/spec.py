@@ -73,10 +73,11 @@ class Trial:
     weight_decay: float = 5e-4
     warmup: float = 0.025
     flip: bool = True
+    max_steps: int | None = None
 
     @property
     def steps(self) -> int:
-        return self.epochs * self.epoch_steps
+        return self.max_steps or self.epochs * self.epoch_steps
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Grid:
     augment: tuple[str, ...] = ("weak",)
     weight_decay: float = 5e-4
     warmup: float = 0.025
+    budget: float = 0.0  # if set, a trial on n images ends early, once it has seen budget x sqrt(n)
 
     def __post_init__(self) -> None:
         for name in ("lr", "full_lr", "probe_lr", "drop_path", "augment"):
@@ -106,6 +108,7 @@ class Grid:
         _require(all(0 <= p < 1 for p in self.drop_path), "drop_path must be from 0 to under 1")
         _require(0 <= self.warmup < 1, "warmup must be from 0 to under 1")
         _require(0 <= self.weight_decay < math.inf, "weight_decay must be 0 or more")
+        _require(0 <= self.budget < math.inf, "budget must be 0 or more")
         for name in self.augment:
             choose("augmentation", name, AUGMENTATIONS)
 
@@ -125,10 +128,14 @@ class Settings:
     teachers: Grid = Grid(50, 60, rank=(4, 16), drop_path=(0.0, 0.2), augment=("weak", "strong"))
     students: Grid = Grid(30, 35)
     ssl: Grid = Grid(30, 35)
+    heads: Grid = Grid(20, 20, probe_lr=(1e-3,), budget=600.0)  # for head_start
+    head_start: bool = False  # a model's head is first fitted on cached features
+    smoothing: bool = False  # pseudo-labels spread over the pool's neighbour graph
+    max_validation: int | None = None  # images, though never fewer than 5 a class
     rank_power: int = 1  # selection minimises the mean of rank ** rank_power
     epoch_counts_validation: bool = False  # an epoch is pool + validation - labelled images
     finessl_heads: int = 2
-    warm_start: bool = False  # SSL baselines start from the labelled-only model
+    warm_start: bool = False  # the student, or an SSL baseline, starts from the labelled-only model
     normalization: str = "backbone"
     precision: str = "auto"
 
@@ -139,6 +146,7 @@ class Settings:
         _require(self.student is None or ":" in self.student, "give the student as BACKBONE:PEFT")
         _require(16 <= self.image_size <= MAX_IMAGE_SIZE, f"image_size must be from 16 to {MAX_IMAGE_SIZE}")
         _require(0 <= self.seed < 2**31, "seed must be from 0 to 2**31 - 1")
+        _require(self.max_validation is None or self.max_validation >= 1, "max_validation must be 1 or more")
         _require(self.rank_power >= 1, "rank_power must be 1 or more")
         _require(self.finessl_heads in (1, 2), "finessl_heads must be 1 or 2")
         choose("normalization", self.normalization, ("backbone", "imagenet"))
@@ -154,8 +162,22 @@ class Settings:
 
 
 _PAPER = Settings()
-_SHORT = Grid(3, 3, lr=(1e-3,), full_lr=(1e-5,), probe_lr=(1e-2,))
+_SHORT = Grid(30, 35, batch=16, lr=(1e-3,), full_lr=(1e-5,), warmup=0.1, budget=64.0)
+_FAST = replace(
+    _PAPER,
+    preset="fast",
+    ensemble="mean-probs",
+    teachers=replace(_SHORT, epochs=50, full_epochs=60, budget=160.0),
+    students=_SHORT,
+    ssl=_SHORT,
+    head_start=True,
+    smoothing=True,
+    max_validation=2000,
+    warm_start=True,
+)
 PRESETS = {
+    "fast": _FAST,
+    "small": replace(_FAST, preset="small", backbones=("dinov2-s", "in21k-s"), image_size=112),
     "paper": _PAPER,
     "released": replace(
         _PAPER,
@@ -168,17 +190,8 @@ PRESETS = {
         finessl_heads=1,
         normalization="imagenet",
     ),
-    "small": replace(
-        _PAPER,
-        preset="small",
-        backbones=("dinov2-s", "in21k-s"),
-        image_size=112,
-        teachers=Grid(20, 20, batch=16, lr=(1e-3,), full_lr=(1e-5,), augment=("weak", "strong")),
-        students=_SHORT,
-        ssl=_SHORT,
-    ),
 }
-DEFAULT_PRESET = "paper"
+DEFAULT_PRESET = "fast"
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:

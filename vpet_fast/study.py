@@ -2,16 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from vpet_fast import backbones
+from vpet_fast.backbones import Reference
 from vpet_fast.data import Dataset, Images
-from vpet_fast.jobs import Features, Inputs, Job, Labels, Outputs, Pixels, Train
+from vpet_fast.jobs import Features, Inputs, Job, Labels, Outputs, Pixels, PseudoLabels, SmoothedLabels, Train
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.pseudolabels import RULES
 from vpet_fast.spec import Grid, Settings, Trial, choose
-from vpet_fast.tuners import TUNERS
+from vpet_fast.tuners import TUNERS, Tuner
 
 Split = Literal["labeled", "pool", "validation", "test"]
 Family = tuple[str, str]  # a backbone and a PEFT method
@@ -37,6 +40,10 @@ class Study:
     def __init__(self, data: Dataset, settings: Settings, precision: str, weights: bool = True) -> None:
         """`precision` stands where the settings say "auto". Without `weights`, it can only plan."""
         check_names(settings)
+        limit = max(settings.max_validation or len(data.validation), 5 * len(data.classes))
+        if len(data.validation) > limit:  # content hashes are as good as a random order
+            rows = np.sort(np.argsort(data.validation.hashes, kind="stable")[:limit])
+            data = replace(data, validation=data.validation.take(rows))
         self.data, self.settings, self.labels = data, settings, Labels(data.labels)
         self.precision = precision if settings.precision == "auto" else settings.precision
         self.skipped: dict[Split, list[tuple[int, str]]] = {}  # unreadable images, once they are known
@@ -58,71 +65,115 @@ class Study:
     def size(self, split: Split) -> int:
         return len(self.images(split)) - len(self.skipped.get(split, ()))
 
-    def pixels(self, split: Split, backbone: backbones.Reference) -> Pixels:
+    def pixels(self, split: Split, backbone: Reference) -> Pixels:
         return Pixels(self.images(split), backbone.arch.image_size)
 
-    def inputs(self, split: Split, backbone: backbones.Reference, peft: str) -> Inputs:
+    def inputs(self, split: Split, backbone: Reference, peft: str) -> Inputs:
         """What a model reads of unaugmented images: for a probe, their cached features."""
         pixels = self.pixels(split, backbone)
         return Features(backbone, self.precision, pixels) if TUNERS[peft].kind == "probe" else pixels
 
-    def outputs(self, model: Train, split: Split) -> Outputs:
-        return Outputs(model, self.inputs(split, model.backbone, model.trial.peft), split == "validation")
+    def outputs(self, model: Train, split: Split, features: bool = False) -> Outputs:
+        inputs = self.inputs(split, model.backbone, model.trial.peft)
+        return Outputs(model, inputs, features or split == "validation")
+
+    def pseudo_labels(self, teachers: list[Train], rule: str) -> PseudoLabels:
+        outputs = [self.outputs(model, "pool", self.settings.smoothing) for model in teachers]
+        ordered = tuple(sorted(outputs, key=lambda job: job.digest))  # so the names' order retrains nothing
+        if not self.settings.smoothing:
+            return PseudoLabels(rule, ordered)
+        rows = self.data.labeled_rows
+        rows = rows - np.searchsorted([row for row, _ in self.skipped.get("pool", ())], rows)
+        return SmoothedLabels(rule, ordered, PseudoLabels(rule, ordered), Labels(rows), self.labels)
 
     def teachers(self, family: Family) -> list[Train]:
-        return self._supervised(family, self.settings.teachers, "labeled", self.size("labeled"), self.labels)
+        backbone, peft, count = self.backbones[family[0]], family[1], self.size("labeled")
+        head = self._head(backbone, peft, self.inputs("labeled", backbone, "linear"), self.labels, count)
+        trials = self._trials(peft, self.settings.teachers, count)
+        return self._jobs(backbone, trials, self.inputs("labeled", backbone, peft), self.labels, start=head)
 
-    def students(self, family: Family, targets: Job) -> list[Train]:
-        return self._supervised(family, self.settings.students, "pool", self._epoch(), targets)
+    def students(self, family: Family, targets: Job, teacher: Train | None = None) -> list[Train]:
+        """`teacher` is the family's labelled-only model, for a warm start."""
+        backbone, peft = self.backbones[family[0]], family[1]
+        teacher = teacher if self.settings.warm_start else None
+        features = self.outputs(teacher, "pool", True) if teacher else self.inputs("pool", backbone, "linear")
+        start = (teacher,) if teacher else ()
+        start += self._head(backbone, peft, features, targets, self.size("pool"))
+        trials = self._trials(peft, self.settings.students, self._epoch(), start=teacher)
+        return self._jobs(backbone, trials, self.inputs("pool", backbone, peft), targets, start=start)
 
-    def baselines(self, family: Family, method: str, start: Train | None = None) -> list[Train]:
-        """An SSL method's trials; from a trained model, they keep its rank."""
-        backbone = self.backbones[family[0]]
+    def baselines(self, family: Family, method: str, teacher: Train) -> list[Train]:
+        """An SSL method's trials."""
+        backbone, start = self.backbones[family[0]], (teacher,) if self.settings.warm_start else ()
         objective = "finessl-one-head" if (method, self.settings.finessl_heads) == ("finessl", 1) else method
+        trials = self._trials(family[1], self.settings.ssl, self._epoch(), objective, *start)
         labeled, pool = self.pixels("labeled", backbone), self.pixels("pool", backbone)
-        return [
-            Train(backbone, self.precision, trial, len(self.data.classes), labeled, self.labels, pool, start)
-            for trial in self._trials(family[1], self.settings.ssl, self._epoch(), objective, start)
-        ]
+        return self._jobs(backbone, trials, labeled, self.labels, pool, start)
 
     def _epoch(self) -> int:
         """Images in an epoch over the pool."""
         extra = self.size("validation") - self.size("labeled") if self.settings.epoch_counts_validation else 0
         return self.size("pool") + extra
 
-    def _supervised(
-        self, family: Family, grid: Grid, split: Split, epoch: int, targets: Labels | Job
+    def _head(
+        self, backbone: Reference, peft: str, features: Job, targets: Labels | Job, count: int
+    ) -> tuple[Train, ...]:
+        """The linear head that such a model starts with, if any."""
+        tuner = TUNERS[peft]
+        if (
+            not self.settings.head_start
+            or tuner.kind == "probe"
+            or type(tuner).init_head is not Tuner.init_head
+        ):
+            return ()
+        return tuple(
+            self._jobs(backbone, self._trials("linear", self.settings.heads, count)[:1], features, targets)
+        )
+
+    def _jobs(
+        self,
+        backbone: Reference,
+        trials: list[Trial],
+        inputs: Job,
+        targets: Labels | Job,
+        unlabeled: Pixels | None = None,
+        start: tuple[Train, ...] = (),
     ) -> list[Train]:
-        backbone, peft = self.backbones[family[0]], family[1]
-        inputs = self.inputs(split, backbone, peft)
-        trials = self._trials(peft, grid, epoch, "supervised")
-        return [Train(backbone, self.precision, t, len(self.data.classes), inputs, targets) for t in trials]
+        classes = len(self.data.classes)
+        return [
+            Train(backbone, self.precision, t, classes, inputs, targets, unlabeled, start or None)
+            for t in trials
+        ]
 
     def _trials(
-        self, peft: str, grid: Grid, epoch: int, objective: str, start: Train | None = None
-    ) -> Iterator[Trial]:
+        self, peft: str, grid: Grid, count: int, objective: str = "supervised", start: Train | None = None
+    ) -> list[Trial]:
+        """The grid over epochs of `count` images. From a trained model, its trials keep that one's rank."""
         tuner = TUNERS[peft]
         probe = tuner.kind == "probe"
-        ranks = (start.trial.rank,) if start else grid.rank if tuner.rank and grid.rank else (tuner.rank,)
-        axes = (
-            ranks,
+        base = Trial(
+            peft,
+            lr=0.0,
+            seed=self.settings.seed,
+            objective=objective,
+            batch=grid.batch,
+            epochs=grid.full_epochs if tuner.kind == "full" else grid.epochs,
+            epoch_steps=math.ceil(count / grid.batch),
+            weight_decay=grid.weight_decay,
+            warmup=grid.warmup,
+            flip=self.data.flip,
+        )
+        # A probe on cached features costs next to nothing, and as a baseline it must not be cut short.
+        exempt = probe and objective == "supervised" and grid is not self.settings.heads
+        if (
+            not exempt
+            and 0 < (allowed := math.ceil(grid.budget * math.sqrt(count) / grid.batch)) < base.steps
+        ):
+            base = replace(base, max_steps=allowed)
+        points = itertools.product(
+            (start.trial.rank,) if start else grid.rank if tuner.rank and grid.rank else (tuner.rank,),
             (0.0,) if probe else grid.drop_path,
             ("none",) if probe else grid.augment,
             {"peft": grid.lr, "full": grid.full_lr, "probe": grid.probe_lr}[tuner.kind],
         )
-        for rank, drop_path, augment, lr in dict.fromkeys(itertools.product(*axes)):
-            yield Trial(
-                peft,
-                lr,
-                rank,
-                drop_path,
-                augment,
-                self.settings.seed,
-                objective,
-                grid.batch,
-                grid.full_epochs if tuner.kind == "full" else grid.epochs,
-                math.ceil(epoch / grid.batch),
-                grid.weight_decay,
-                grid.warmup,
-                self.data.flip,
-            )
+        return [replace(base, rank=r, drop_path=p, augment=a, lr=lr) for r, p, a, lr in dict.fromkeys(points)]

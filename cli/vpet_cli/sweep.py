@@ -16,7 +16,7 @@ from vpet_cli.output import duration, echo_json, plan_table, table
     help="A folder, a CSV, digits, dtd, sun397, resisc45, retinopathy, clevr-count, kitti or hf:OWNER/NAME.",
 )
 @click.option("--shots", type=int, metavar="N", help="Labelled images to draw for each class.")
-@click.option("--preset", metavar="NAME", help="paper, released or small.  [default: paper]")
+@click.option("--preset", metavar="NAME", help="fast, small, paper or released.  [default: fast]")
 @click.option(
     "--method",
     metavar="NAME",
@@ -27,7 +27,7 @@ from vpet_cli.output import duration, echo_json, plan_table, table
 @click.option("--student", metavar="BACKBONE:PEFT", help="[default: the first of each list]")
 @click.option("--ensemble", metavar="RULE", help="mean-labels, vote-softmax, mean-probs or mean-logits.")
 @click.option(
-    "--warm-start", is_flag=True, default=None, help="Start an SSL baseline from the labelled-only model."
+    "--warm-start/--cold-start", default=None, help="Start the last model from the labelled-only one, or not."
 )
 @click.option("--seed", type=int, metavar="N", help="Draws the labelled images and all else.  [default: 0]")
 @options.experiment

@@ -20,7 +20,9 @@ from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Weights
 from vpet_kernels import noise
 
-LONG_RUN = 2000  # steps, from which compiling the augmentation pays
+# Compiling takes tens of seconds, so short runs do without, and rely on the CUDA graph alone.
+WORTH_COMPILING = 1e15  # FLOPs of a stack's training
+LONG_RUN = 2000  # steps, from which the augmentation is compiled too
 KEY_STEPS = 256  # whose random keys are drawn at once
 
 
@@ -105,7 +107,12 @@ class Trainer:
         self.feeds = {"labeled": Feed([data.labeled, data.targets], self.runtime)}
         if data.unlabeled is not None:
             self.feeds["unlabeled"] = Feed([data.unlabeled], self.runtime)
-        self.augment = self.runtime.compile(augment) if trials[0].steps >= LONG_RUN else augment
+        steps = trials[0].steps
+        self.compiled = (
+            self.runtime.compiled
+            and 2 * arch.flops * len(trials) * trials[0].batch * steps >= WORTH_COMPILING
+        )
+        self.augment = self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
         self.graphed = Graphed(self.runtime)
 
     def run(self) -> Iterator[int]:
@@ -159,9 +166,7 @@ class Trainer:
             dropout, drop_path = (keys[len(views) :], self.drop_path) if grad else (None, None)
             with torch.set_grad_enabled(grad):
                 if x.dtype == torch.uint8:
-                    x = network.features(
-                        x, self.tuner, self.params, dropout, drop_path, self.runtime.compiled
-                    )
+                    x = network.features(x, self.tuner, self.params, dropout, drop_path, self.compiled)
                 features = x.float()
                 logits = network.logits(features, self.tuner, self.params, dropout)
             for name, *outputs in zip(names, logits.split(batch, 1), features.split(batch, 1), strict=True):

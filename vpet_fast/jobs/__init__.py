@@ -1,7 +1,8 @@
 """The units of work. Each makes one cache entry, keyed by all that determines it."""
 
 from vpet_fast.jobs.base import Job, Worker
-from vpet_fast.jobs.evaluation import Outputs, PseudoLabels, Scores
+from vpet_fast.jobs.ensembling import PseudoLabels, SmoothedLabels
+from vpet_fast.jobs.evaluation import Outputs, Scores
 from vpet_fast.jobs.inputs import Features, Inputs, Pixels
 from vpet_fast.jobs.training import Labels, Train
 
@@ -14,6 +15,7 @@ __all__ = [
     "Pixels",
     "PseudoLabels",
     "Scores",
+    "SmoothedLabels",
     "Train",
     "Worker",
 ]

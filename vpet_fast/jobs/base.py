@@ -18,6 +18,7 @@ class Job:
     """Subclasses are frozen dataclasses whose fields are all that determines the result."""
 
     kind: ClassVar[str]
+    as_input: ClassVar[str] = "inputs"  # the array that a model trains on, if it has one
 
     def _fields(self) -> dict[str, Any]:
         return set_fields(self)

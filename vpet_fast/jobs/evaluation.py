@@ -1,4 +1,4 @@
-"""Jobs that follow training: a model's outputs, their validator scores, and ensembled pseudo-labels."""
+"""Jobs that follow training: a model's outputs, and their validator scores."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vpet_fast import pseudolabels, validators
+from vpet_fast import validators
 from vpet_fast.engine import Runtime
 from vpet_fast.jobs.base import Job, Worker
 from vpet_fast.jobs.inputs import Inputs, Pixels
 from vpet_fast.jobs.training import Train
 
 _SCORED_VALUES = 2**28  # features and logits on the device at once
-_ENSEMBLED_VALUES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +20,7 @@ class Outputs(Job):
     """Arrays "logits", float32 [N, C], and if asked "features", float16 [N, D]."""
 
     kind = "outputs"
+    as_input = "features"
     model: Train
     inputs: Inputs
     features: bool = False
@@ -84,31 +84,3 @@ class Scores(Job):
                 with worker.cache.write(job.kind, job.digest) as entry:
                     entry.meta = {name: values[t].item() for name, values in scores.items()}
                 worker.finished(job)
-
-
-@dataclass(frozen=True, eq=False)
-class PseudoLabels(Job):
-    """Arrays "targets", float32 [N, C], and [N] each: "label", the targets' top class (of equals, the most
-    probable); "agreement", the share of teachers that choose it; "confidence", their mean probability of it.
-    """
-
-    kind = "pseudo-labels"
-    rule: str
-    teachers: tuple[Outputs, ...]
-
-    def run(self, worker: Worker) -> None:
-        teachers = [outputs.logits(worker) for outputs in self.teachers]
-        count, classes = teachers[0].shape
-        rows = max(1, _ENSEMBLED_VALUES // (classes * len(teachers)))
-        with worker.cache.write(self.kind, self.digest) as entry:
-            entry.reserve("targets", (count, classes), np.float32)
-            for name, dtype in (("label", np.int64), ("agreement", np.float32), ("confidence", np.float32)):
-                entry.reserve(name, (count,), dtype)
-            for start in range(0, count, rows):
-                logits = torch.from_numpy(np.stack([each[start : start + rows] for each in teachers]))
-                targets, mean = pseudolabels.RULES[self.rule](logits), logits.softmax(-1).mean(0)
-                label = torch.where(targets == targets.amax(1, keepdim=True), mean, -1).argmax(1)
-                entry.append("targets", targets.numpy())
-                entry.append("label", label.numpy())
-                entry.append("agreement", (logits.argmax(-1) == label).float().mean(0).numpy())
-                entry.append("confidence", mean.gather(1, label[:, None])[:, 0].numpy())

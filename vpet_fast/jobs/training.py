@@ -16,7 +16,7 @@ from vpet_fast.engine import Data, Model, Trainer, stack_depth, stack_key
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs.base import Job, Worker
 from vpet_fast.jobs.fingerprint import fingerprint
-from vpet_fast.jobs.inputs import Features, Inputs
+from vpet_fast.jobs.inputs import Pixels
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.spec import Trial, digest
 from vpet_fast.tuners import TUNERS, Weights
@@ -32,7 +32,7 @@ def image_passes(trial: Trial) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    values: np.ndarray  # [N] int64
+    values: np.ndarray  # int64
 
     @cached_property
     def digest(self) -> str:
@@ -48,10 +48,10 @@ class Train(Job):
     precision: str
     trial: Trial
     classes: int
-    inputs: Inputs
+    inputs: Job  # pixels, or for a probe any model's features
     targets: Labels | Job  # a job with the array "targets"
-    unlabeled: Inputs | None = None
-    start: "Train | None" = None  # whose trainables it starts from
+    unlabeled: Pixels | None = None
+    start: "tuple[Train, ...] | None" = None  # whose trainables it starts from; a later one's prevail
 
     def _fields(self) -> dict[str, Any]:
         code = fingerprint(TUNERS[self.trial.peft]), fingerprint(OBJECTIVES[self.trial.objective])
@@ -65,7 +65,7 @@ class Train(Job):
 
     @property
     def flops(self) -> float:
-        if isinstance(self.inputs, Features):
+        if not isinstance(self.inputs, Pixels):
             return 0
         return self.trial.steps * self.trial.batch * image_passes(self.trial) * self.backbone.arch.flops
 
@@ -93,7 +93,7 @@ class Train(Job):
             first.targets.values if isinstance(first.targets, Labels) else array(first.targets, "targets")
         )
         data = Data(
-            array(first.inputs, "inputs"),
+            array(first.inputs, first.inputs.as_input),
             targets,
             first.classes,
             array(first.unlabeled, "inputs") if first.unlabeled else None,
@@ -124,7 +124,9 @@ def _train_stack(jobs: Sequence[Train], data: Data, worker: Worker) -> list[Trai
     trainer = Trainer(worker.network(first.backbone, first.precision), [job.trial for job in jobs], data)
     trainer.done = reached[first]
     for t, job in enumerate(jobs):
-        if entry := saved[job] or (job.start and worker.read(job.start, "param/")):
+        for entry in (
+            [found] if (found := saved[job]) else [worker.read(s, "param/") for s in job.start or ()]
+        ):
             trainer.load(t, entry.arrays)
 
     def store(kind: str, t: int) -> None:

@@ -10,7 +10,7 @@ from vpet_fast.paper.runs import Runs
 from vpet_fast.paper.scope import FEWER, Row, Scope, Setting
 from vpet_fast.paper.tables import Cell, Table
 from vpet_fast.paper.views import View, short
-from vpet_fast.pipeline import Outcome, ensemble, read_images, search
+from vpet_fast.pipeline import Outcome, read_images, search
 from vpet_fast.runner import Procedure, Read, Stage, together
 from vpet_fast.spec import PRESETS
 from vpet_fast.study import Family
@@ -82,8 +82,7 @@ class Scaling(View):
         lessons = [lesson for _, some in self._points(seed) for lesson in some]
         lessons += [(subset, study.settings.ensemble) for subset in self.pairing]
         targets = {
-            (subset, rule): ensemble(
-                study,
+            (subset, rule): study.pseudo_labels(
                 [teachers[family].winner for family in subset],
                 "mean-probs" if (len(subset), rule) == (1, "mean-logits") else rule,  # the same targets
             )
@@ -91,7 +90,10 @@ class Scaling(View):
             if not any(teachers[family].diverged for family in subset)
         }
         yield Stage("Pseudo-labels", [*targets.values()])
-        trials = {lesson: study.students(self.student, job) for lesson, job in targets.items()}
+        trials = {
+            lesson: study.students(self.student, job, teachers[self.student].winner)
+            for lesson, job in targets.items()
+        }
         students = yield from search(study, read, "Students", trials)
         outcomes = {
             (setting, seed, lesson): Outcome(study, teachers, targets[lesson], final, {})

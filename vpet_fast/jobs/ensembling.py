@@ -1,0 +1,69 @@
+"""Jobs that turn teachers' outputs on the pool into a student's targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vpet_fast import pseudolabels, smoothing
+from vpet_fast.engine import Runtime
+from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.jobs.evaluation import Outputs
+from vpet_fast.jobs.training import Labels
+
+_VALUES = 2**22  # logits in memory at once
+
+Targets = Callable[[slice, Tensor], Tensor]  # some rows, and the teachers' [K, n, C] logits there -> [n, C]
+
+
+@dataclass(frozen=True, eq=False)
+class PseudoLabels(Job):
+    """Arrays "targets", float32 [N, C], and [N] each: "label", the targets' top class (of equals, the most
+    probable); "agreement", the share of teachers that choose it; "confidence", their mean probability of it.
+    """
+
+    kind = "pseudo-labels"
+    rule: str
+    teachers: tuple[Outputs, ...]
+
+    def _targets(self, worker: Worker) -> Targets:
+        return lambda rows, logits: pseudolabels.RULES[self.rule](logits)
+
+    def run(self, worker: Worker) -> None:
+        teachers, make = [outputs.logits(worker) for outputs in self.teachers], self._targets(worker)
+        count, classes = teachers[0].shape
+        step = max(1, _VALUES // (classes * len(teachers)))
+        with worker.cache.write(self.kind, self.digest) as entry:
+            entry.reserve("targets", (count, classes), np.float32)
+            for name, dtype in (("label", np.int64), ("agreement", np.float32), ("confidence", np.float32)):
+                entry.reserve(name, (count,), dtype)
+            for rows in (slice(start, start + step) for start in range(0, count, step)):
+                logits = torch.from_numpy(np.stack([each[rows] for each in teachers]))
+                targets, mean = make(rows, logits), logits.softmax(-1).mean(0)
+                label = torch.where(targets == targets.amax(1, keepdim=True), mean, -1).argmax(1)
+                entry.append("targets", targets.numpy())
+                entry.append("label", label.numpy())
+                entry.append("agreement", (logits.argmax(-1) == label).float().mean(0).numpy())
+                entry.append("confidence", mean.gather(1, label[:, None])[:, 0].numpy())
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothedLabels(PseudoLabels):
+    """The `plain` targets, spread over the neighbour graph of the teachers' features."""
+
+    plain: PseudoLabels
+    rows: Labels  # the pool's labelled images
+    labels: Labels
+
+    @property
+    def host_seconds(self) -> float:
+        return 0.3 + 2e-4 * self.teachers[0].inputs.count
+
+    def _targets(self, worker: Worker) -> Targets:
+        device, plain = Runtime.on(worker.device).device, worker.read(self.plain, "targets").arrays["targets"]
+        features = [worker.read(outputs, "features").arrays["features"] for outputs in self.teachers]
+        points = smoothing.embed(features, plain.shape[1], device)
+        shares, classes = smoothing.smooth(plain, points, self.rows.values, self.labels.values, device)
+        return lambda rows, logits: torch.zeros(logits.shape[1:]).scatter_(1, classes[rows], shares[rows])
