@@ -10,13 +10,14 @@ from typing import Any
 import click
 import torch
 
+from bench import accuracy
 from bench.timing import Contender, race
 from bench.workloads import ENDLESS, Bench
 from vpet_fast import VPetError, kmeans
 from vpet_fast.diagnosis import versions
 from vpet_fast.engine import Runtime
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.spec import Trial
+from vpet_fast.spec import Trial, default_cache
 from vpet_fast.tuners import TUNERS
 
 Results = Iterator[tuple[str, dict[str, Any]]]
@@ -180,7 +181,7 @@ def all_(bench: Bench) -> Results:
 @click.option("--dataset", default="dtd", show_default=True)
 @click.option("--shots", type=int)
 @click.option("--preset", default="paper", show_default=True)
-@click.option("--run/--project", "real", default=None, help="Also run ours.  [default: for dtd on a GPU]")
+@click.option("--run/--project", "real", default=None, help="Also run ours.  [default: dtd on a GPU]")
 def sweep(bench: Bench, dataset: str, shots: int | None, preset: str, real: bool | None) -> Results:
     """A whole sweep, in seconds. The peer's side is always projected from timed stages."""
     from bench.sweep import measure
@@ -202,12 +203,26 @@ def fidelity(bench: Bench, steps: int, lr: float) -> Results:
     yield "fidelity", measure(bench.backbone, bench.image_size, bench.runtime, steps, lr)
 
 
-@command
-def reading(bench: Bench) -> Results:
-    """Decoding and resizing against torchvision's ImageFolder, and re-opening a large folder."""
-    from bench.reading import measure
-
-    yield "reading", measure()
+@main.command("accuracy")
+@click.option("--data", multiple=True, required=True, metavar="DIR[:SHOTS]", help="Or digits, or counting.")
+@click.option("--stress", metavar="NAME", help="Also run this one of them with a skewed and a polluted pool.")
+@click.option("--outliers", default="counting", show_default=True, metavar="DIR", help="What pollutes it.")
+@click.option("--seeds", default=3, show_default=True, help="Of the fast recipe.")
+@click.option("--paper-seeds", default=1, show_default=True)
+@click.option("--ablate", multiple=True, type=click.Choice(list(accuracy.ABLATIONS)), help="For seed 0.")
+@click.option("--full", is_flag=True, help="The presets as they are, not cut down for a CPU.")
+@click.option("--cache", type=click.Path(path_type=Path), default=default_cache)
+@click.option("--json", "as_json", is_flag=True)
+def accuracy_(as_json: bool, **options: Any) -> None:
+    """The fast recipe's accuracy against the paper's, on class folders."""
+    try:
+        rows = []
+        for row in accuracy.measure(**options):
+            rows.append(row)
+            click.echo(json.dumps(row), err=True)
+    except VPetError as error:
+        raise click.ClickException(str(error)) from error
+    click.echo(json.dumps(rows, indent=1) if as_json else accuracy.tables(rows))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ POLLUTION = 0.2
 
 def write_counting(folder: Path, per_class: int = 250, size: int = 112) -> Path:
     """Class folders of 3 to 10 shapes. Colours and shapes vary more than the count, and mislead features."""
+    if (folder / f"{COUNTS[-1]:02}" / f"{per_class - 1}.png").exists():
+        return folder
     rng = np.random.default_rng(0)
     cell = size // 4
     for count in COUNTS:

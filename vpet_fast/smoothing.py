@@ -27,7 +27,7 @@ def _pieces(array: np.ndarray, device: torch.device) -> Iterator[Tensor]:
 
 
 def embed(features: Sequence[np.ndarray], classes: int, device: torch.device) -> np.ndarray:
-    """Several models' [N, D] features -> float16 unit rows: each one's whitened main components, side by side.
+    """Models' [N, D] features -> float16 unit rows: each one's whitened main components, side by side.
 
     Whitening stops a few strong directions, such as colour, from choosing every neighbour.
     """
