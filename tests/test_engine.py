@@ -201,7 +201,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
-@pytest.mark.parametrize("peft", ["lora", "adaptformer"])
+@pytest.mark.parametrize("peft", ["lora", "adaptformer", "vpt-deep"])
 def test_the_compiled_and_graphed_gpu_path_follows_the_cpu(tiny_dino, monkeypatch, peft):
     for name in ("train.LONG_RUN", "train.WORTH_COMPILING", "infer.WORTH_COMPILING"):
         monkeypatch.setattr(f"vpet_fast.engine.{name}", 0)

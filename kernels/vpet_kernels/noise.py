@@ -21,7 +21,8 @@ def _mix(x: Tensor) -> Tensor:
 
 def fold(key: Tensor, value: Tensor | int) -> Tensor:
     """The child of `key` named `value`; the two broadcast."""
-    return _mix((_mix(key) + 0x61C88647 * (value + 1)) & _LOW)
+    # Without the inner mask, Inductor folds the product of an arange into its 32-bit index arithmetic.
+    return _mix((_mix(key) + 0x61C88647 * ((value + 1) & _LOW)) & _LOW)
 
 
 def bits(key: Tensor, count: int) -> Tensor:
