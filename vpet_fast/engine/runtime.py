@@ -160,6 +160,8 @@ class Graphed:
 def _aside(stream: torch.cuda.Stream) -> Iterator[None]:
     """Warm-up must run on the side stream that capture will use."""
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield
-    torch.cuda.current_stream().wait_stream(stream)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:  # also after running out of memory: queued work may still use tensors that are then freed
+        torch.cuda.current_stream().wait_stream(stream)
