@@ -156,7 +156,7 @@ def test_traces_as_one_graph():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_cuda_graph_gives_the_cpu_bytes():
     pixels = images(64, 48)
-    compiled = torch.compile(A.augment, fullgraph=True, mode="reduce-overhead")
+    compiled = torch.compile(A.augment, fullgraph=True, dynamic=False, mode="reduce-overhead")
     for key in torch.arange(4):  # warm-up, capture, replays
         out = compiled(pixels.cuda(), key.cuda(), "strong", True).cpu()
         assert out.equal(A.augment(pixels, key, "strong", True))

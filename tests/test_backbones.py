@@ -1,6 +1,6 @@
+import importlib.util
 import json
 
-import open_clip
 import pytest
 import timm
 import torch
@@ -19,6 +19,7 @@ FAMILIES = [
     ("vit_small_patch16_224", {"qkv_bias": False, "act_layer": "gelu_tanh", "mlp_ratio": 2.5}),
     ("vit_small_patch16_224", {"reg_tokens": 2}),
 ]
+needs_open_clip = pytest.mark.skipif(not importlib.util.find_spec("open_clip"), reason="needs open_clip")
 
 
 def features(net, pixels=PIXELS):
@@ -71,7 +72,10 @@ def test_every_named_backbone_is_accepted_without_a_download(name):
     assert arch.mean == tuple(timm.get_pretrained_cfg(backbones.ALIASES[name]).mean)
 
 
-@pytest.mark.parametrize("name", ["vit_base_patch16_clip_224.openai", "open_clip:ViT-B-16.openai"])
+@pytest.mark.parametrize(
+    "name",
+    ["vit_base_patch16_clip_224.openai", pytest.param("open_clip:ViT-B-16.openai", marks=needs_open_clip)],
+)
 def test_openai_weights_always_get_their_activation(name):
     assert backbones.load(name, weights=False).arch.activation == "quick_gelu"
 
@@ -79,6 +83,7 @@ def test_openai_weights_always_get_their_activation(name):
 @pytest.mark.parametrize("quick", [False, True])
 @pytest.mark.parametrize("origin", ["file", "hub"])
 def test_forward_equals_open_clip(tmp_path, monkeypatch, quick, origin):
+    open_clip = pytest.importorskip("open_clip")
     config = {
         "embed_dim": 8,
         "quick_gelu": quick,
@@ -115,8 +120,8 @@ def test_forward_equals_open_clip(tmp_path, monkeypatch, quick, origin):
         ("vit_giant_patch14_dinov2", "GluMlp"),
         ("vit_small_patch16_18x2_224", "ParallelThingsBlock"),
         ("vit_tiny_r_s16_p8_224", "HybridEmbed"),
-        ("open_clip:RN50.openai", "not a plain ViT"),
-        ("open_clip:ViT-L-14-CLIPA.datacomp1b", "pool_type"),
+        pytest.param("open_clip:RN50.openai", "not a plain ViT", marks=needs_open_clip),
+        pytest.param("open_clip:ViT-L-14-CLIPA.datacomp1b", "pool_type", marks=needs_open_clip),
         ("dinov3", "did you mean 'dinov2'"),
         ("vit_base_patch16_224.augreg_in21", "did you mean"),
         ("in21k-s@missing.safetensors", "missing.safetensors: no such weights file"),
