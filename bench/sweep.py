@@ -1,6 +1,7 @@
 """A whole sweep of a benchmark set's size: projected from timed stages, or run from a cold start."""
 
 import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -121,6 +122,7 @@ def measure(
     if not real:
         return result | project(bench, data, settings)
     result |= run(bench, data, settings)
+    print(f"sweep, before the projection: {result}", file=sys.stderr)  # which takes minutes more
     torch._dynamo.reset()
     result |= project(bench, data, settings)
     return result | {
