@@ -85,7 +85,7 @@ def measure(
 
 
 def tables(rows: list[Row]) -> str:
-    """Markdown: test accuracy, compared on the seeds that both sides ran; then the ablations on validation."""
+    """Markdown: test accuracy, compared on the seeds that both sides ran; then the ablations."""
     names = list(dict.fromkeys(row["data"] for row in rows))
     common = {row["seed"] for row in rows if row["recipe"] == "paper"}
 

@@ -168,7 +168,7 @@ _FAST = replace(
     preset="fast",
     ensemble="mean-probs",
     teachers=replace(_SHORT, epochs=50, full_epochs=60, budget=160.0),
-    students=_SHORT,
+    students=replace(_SHORT, lr=(3e-4,), budget=32.0),
     ssl=_SHORT,
     head_start=True,
     smoothing=True,
