@@ -70,7 +70,11 @@ def command(function: Callable[..., Results]) -> Callable[..., Results]:
             if memory and runtime.gpu:
                 total = torch.cuda.mem_get_info(runtime.device)[1]
                 torch.cuda.set_per_process_memory_fraction(min(1.0, memory * 2**30 / total), runtime.device)
-            machine = {"device": runtime.description, "backbone": bench.backbone, "versions": versions()}
+            machine: dict[str, Any] = {
+                "device": runtime.description,
+                "backbone": bench.backbone,
+                "versions": versions(),
+            }
             results, start = {}, time.perf_counter()
             with runtime.active():
                 for name, result in function(bench, **given):
@@ -130,7 +134,7 @@ def infer(bench: Bench, peft: tuple[str, ...] = _BOTH) -> Results:
 @click.option("--only", multiple=True, help="A PEFT or SSL method.  [default: all but LoRA and AdaptFormer]")
 @click.option("--batch", default=16, show_default=True)
 def methods(bench: Bench, only: tuple[str, ...], batch: int) -> Results:
-    """The other PEFT methods, and the SSL methods with LoRA, over three learning rates, in images a second."""
+    """The other PEFT methods, and the SSL methods with LoRA, in images a second."""
     for name in only or [name for name in (*TUNERS, *OBJECTIVES) if name not in (*_BOTH, "supervised")]:
         peft, objective = (name, "supervised") if name in TUNERS else ("lora", name)
         trials = [
@@ -172,8 +176,9 @@ def validators(bench: Bench) -> Results:
 
 @command
 def all_(bench: Bench) -> Results:
-    """train, student, infer, kernels and validators."""
-    for part in (train, student, infer, kernels, validators):
+    """train at batch 32, student, infer, kernels and validators."""
+    yield from train(bench, batch=(32,))
+    for part in (student, infer, kernels, validators):
         yield from part(bench)
 
 

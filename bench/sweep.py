@@ -16,7 +16,7 @@ import torch
 
 from bench import validators
 from bench.timing import Contender
-from bench.workloads import ENDLESS, Bench
+from bench.workloads import SHORT_RUN, Bench
 from vpet_fast import spec
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, Images, describe_dataset
@@ -62,7 +62,7 @@ def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, A
 
     for jobs in grids.values():
         trials = sorted(
-            (replace(job.trial, epochs=ENDLESS, epoch_steps=1) for job in jobs),
+            (replace(job.trial, max_steps=max(job.trial.steps, SHORT_RUN)) for job in jobs),
             key=lambda t: (t.lr, t.rank, t.drop_path),
         )
         images = jobs[0].trial.steps * jobs[0].trial.batch * len(jobs[0].trial.augment.split("+")) * len(jobs)
@@ -118,7 +118,12 @@ def measure(
     settings = spec.resolve(preset=preset, backbones=names, image_size=bench.image_size)
     with tempfile.TemporaryDirectory() as folder:
         data = describe_dataset(dataset, shots=shots, cache_dir=Path(folder))
-    result = {"dataset": dataset, "shots": data.shots, "preset": preset, "backbones": settings.backbones}
+    result: dict[str, Any] = {
+        "dataset": dataset,
+        "shots": data.shots,
+        "preset": preset,
+        "backbones": settings.backbones,
+    }
     if not real:
         return result | project(bench, data, settings)
     result |= run(bench, data, settings)
@@ -127,4 +132,4 @@ def measure(
     result |= project(bench, data, settings)
     return result | {
         "over_projected_peer": round(result["peer_projected_seconds"] / result["ours_seconds"], 2)
-    }  # type: ignore[operator]
+    }

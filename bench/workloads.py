@@ -15,6 +15,7 @@ from bench.timing import Contender, race
 from vpet_fast import backbones
 from vpet_fast.engine import Data, Model, Network, Runtime, Trainer, stack_depth
 from vpet_fast.engine.infer import WORTH_COMPILING
+from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
 from vpet_fast.spec import PRESETS, Trial
@@ -22,6 +23,7 @@ from vpet_fast.tuners import TUNERS
 
 IMAGES = 256
 ENDLESS = 100_000  # steps
+SHORT_RUN = LONG_RUN - 1  # like a real teacher, whose augmentation is not compiled
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Bench:
 
     def teachers(self, peft: str, batch: int, fp32: bool = True) -> dict[str, Any]:
         """The paper's grid. The peer is timed on its cheapest point: rank 4 and no drop path."""
-        grid, base = PRESETS["paper"].teachers, Trial(peft, 1e-3, batch=batch, epochs=ENDLESS)
+        grid, base = PRESETS["paper"].teachers, Trial(peft, 1e-3, batch=batch, epochs=SHORT_RUN)
         points = itertools.product(grid.lr, grid.rank, grid.drop_path, grid.augment)
         trials = [replace(base, lr=lr, rank=r, drop_path=p, augment=a) for lr, r, p, a in points]
         return self.train(trials, fp32, sample=8)
