@@ -91,7 +91,7 @@ def fastest(
             tried[setup] = f"failed: {str(error).strip().splitlines()[0][:80]}"
             return
         tried[setup] = contender.work / seconds
-        if best is None or tried[setup] > tried[chosen]:  # type: ignore[operator]
+        if best is None or tried[setup] > tried[chosen]:
             best, chosen = contender, setup
         del contender
         gc.collect()

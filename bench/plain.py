@@ -41,7 +41,7 @@ class _Bypass(_Around):
         super().__init__(block, prefix)
         self.down, self.conv = nn.Linear(self.width, 8), nn.Conv2d(8, 8, 3, padding=1)
         self.up = nn.Sequential(nn.Dropout(DROPOUT), _zero(nn.Linear(8, self.width)))
-        self.act: Any = get_act_layer("quick_gelu")()  # type: ignore[misc]
+        self.act: Any = get_act_layer("quick_gelu")()
 
     def forward(self, x: Tensor) -> Tensor:
         low, grid = self.act(self.down(x)), round((x.shape[1] - self.prefix) ** 0.5)

@@ -97,7 +97,7 @@ class Study:
         backbone, peft = self.backbones[family[0]], family[1]
         teacher = teacher if self.settings.warm_start else None
         features = self.outputs(teacher, "pool", True) if teacher else self.inputs("pool", backbone, "linear")
-        start = (teacher,) if teacher else ()
+        start: tuple[Train, ...] = (teacher,) if teacher else ()
         start += self._head(backbone, peft, features, targets, self.size("pool"))
         trials = self._trials(peft, self.settings.students, self._epoch(), start=teacher)
         return self._jobs(backbone, trials, self.inputs("pool", backbone, peft), targets, start=start)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -112,7 +112,9 @@ class Trainer:
             self.runtime.compiled
             and 2 * arch.flops * len(trials) * trials[0].batch * steps >= WORTH_COMPILING
         )
-        self.augment = self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
+        self.augment: Callable[..., Tensor] = (
+            self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
+        )
         self.graphed = Graphed(self.runtime)
 
     def run(self) -> Iterator[int]:
