@@ -132,7 +132,7 @@ def infer(bench: Bench, peft: tuple[str, ...] = _BOTH) -> Results:
 
 @command
 @click.option("--only", multiple=True, help="A PEFT or SSL method.  [default: all but LoRA and AdaptFormer]")
-@click.option("--batch", default=16, show_default=True)
+@click.option("--batch", default=32, show_default=True)
 def methods(bench: Bench, only: tuple[str, ...], batch: int) -> Results:
     """The other PEFT methods, and the SSL methods with LoRA, in images a second."""
     for name in only or [name for name in (*TUNERS, *OBJECTIVES) if name not in (*_BOTH, "supervised")]:

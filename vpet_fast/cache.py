@@ -167,12 +167,12 @@ class Cache:
         except OSError as error:
             raise VPetError(f"cannot read the cache entry {path}: {error.strerror}") from error
         with file:
-            entry = self._parse(file, key, prefixes)
-            with contextlib.suppress(OSError):  # it may be pruned by now, or on read-only storage
-                if entry:
-                    os.utime(path)
-                elif os.path.samestat(path.stat(), os.fstat(file.fileno())):  # not yet rebuilt by another
-                    path.unlink()
+            entry, opened = self._parse(file, key, prefixes), os.fstat(file.fileno())
+        with contextlib.suppress(OSError):  # it may be pruned by now, or on read-only storage
+            if entry:
+                os.utime(path)
+            elif os.path.samestat(path.stat(), opened):  # not yet rebuilt by another
+                path.unlink()
         return entry
 
     def _parse(self, file: BinaryIO, key: str, prefixes: tuple[str, ...]) -> Entry | None:

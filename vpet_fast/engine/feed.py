@@ -81,7 +81,7 @@ def mapping_of(array: Any) -> mmap.mmap | None:
 
 def _prefetch(array: np.ndarray, rows: np.ndarray) -> None:
     """Asks the disk for all these rows at once. Page faults would read them in turn, and their neighbours."""
-    if mapping := mapping_of(array):
+    if (mapping := mapping_of(array)) and hasattr(mapping, "madvise"):  # Windows has none
         first = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
         for start in (first + rows.ravel() * array.strides[0]).tolist():
             slack = start % mmap.PAGESIZE

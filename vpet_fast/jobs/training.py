@@ -114,20 +114,24 @@ class Train(Job):
                 gc.collect()  # the last stack's graph and its memory
 
 
-def _train_stack(jobs: Sequence[Train], data: Data, worker: Worker) -> list[Train]:
-    """Trains those of the jobs that stand at the same step as the first, and returns them."""
-    cache = worker.cache
-    saved = {job: cache.read(CHECKPOINT, job.digest, "") for job in jobs}
+def _begin(jobs: Sequence[Train], data: Data, worker: Worker) -> tuple[list[Train], Trainer]:
+    """Those of the jobs that stand at the same step as the first, and their trainer at that step."""
+    saved = {job: worker.cache.read(CHECKPOINT, job.digest, "") for job in jobs}
     reached = {job: entry.meta["done"] if entry else 0 for job, entry in saved.items()}
-    jobs = [job for job in jobs if reached[job] == reached[jobs[0]]]
-    first = jobs[0]
-    trainer = Trainer(worker.network(first.backbone, first.precision), [job.trial for job in jobs], data)
+    first, alike = jobs[0], [job for job in jobs if reached[job] == reached[jobs[0]]]
+    trainer = Trainer(worker.network(first.backbone, first.precision), [job.trial for job in alike], data)
     trainer.done = reached[first]
-    for t, job in enumerate(jobs):
-        for entry in (
-            [found] if (found := saved[job]) else [worker.read(s, "param/") for s in job.start or ()]
-        ):
+    for t, job in enumerate(alike):
+        checkpoint = saved[job]
+        for entry in [checkpoint] if checkpoint else [worker.read(s, "param/") for s in job.start or ()]:
             trainer.load(t, entry.arrays)
+    return alike, trainer
+
+
+def _train_stack(waiting: Sequence[Train], data: Data, worker: Worker) -> list[Train]:
+    """Trains as many of these jobs as can go together, and returns them."""
+    jobs, trainer = _begin(waiting, data, worker)
+    cache, first = worker.cache, jobs[0]
 
     def store(kind: str, t: int) -> None:
         with cache.write(kind, jobs[t].digest, replace=kind == CHECKPOINT) as entry:
