@@ -13,7 +13,6 @@ from vpet_fast import kmeans
 NEIGHBOURS = 10
 ALPHA = 0.8  # the neighbours' weight against an image's own label
 ITERATIONS = 30  # ALPHA ** ITERATIONS is a thousandth
-BALANCE = 0.5  # a class's scores are divided by their total to this power; 1 would assume equal classes
 SHARPEN = 3
 TOP = 10  # classes that a target keeps
 EXACT_SEARCH = 100_000  # images; beyond that, an inverted index
@@ -71,11 +70,17 @@ def neighbours(points: np.ndarray, k: int, device: torch.device) -> Tensor:
 
 
 def smooth(
-    targets: np.ndarray, points: np.ndarray, rows: np.ndarray, labels: np.ndarray, device: torch.device
+    targets: np.ndarray,
+    points: np.ndarray,
+    rows: np.ndarray,
+    labels: np.ndarray,
+    balance: float,
+    device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """[N, C] targets, of which `rows` have true `labels` -> each image's top probabilities and their classes.
 
-    Iterates P = ALPHA S P + (1 - ALPHA) Y, with S = D^-1/2 (A + A^T) D^-1/2 (Zhou et al. 2004).
+    Iterates P = ALPHA S P + (1 - ALPHA) Y, with S = D^-1/2 (A + A^T) D^-1/2 (Zhou et al. 2004). A class's
+    scores are then divided by their total to the power `balance`; 1 would assume classes of equal size.
     """
     count, classes = targets.shape
     nearest = neighbours(points, max(1, min(NEIGHBOURS, count // (2 * classes))), device)
@@ -97,7 +102,7 @@ def smooth(
         for _ in range(ITERATIONS):
             scores = F.embedding_bag(target, scores, offsets, mode="sum", per_sample_weights=weight)
             scores.add_(start, alpha=1 - ALPHA)
-        scores /= scores.sum(0).clamp(min=1e-6) ** BALANCE
+        scores /= scores.sum(0).clamp(min=1e-6) ** balance
         scores[rows] = start[rows]
         top, place = scores.topk(min(TOP, len(columns)))
         best, order = torch.cat([best, top], 1).topk(min(TOP, columns[-1] + 1))

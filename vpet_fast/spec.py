@@ -131,6 +131,7 @@ class Settings:
     heads: Grid = Grid(20, 20, probe_lr=(1e-3,), budget=600.0)  # for head_start
     head_start: bool = False  # a model's head is first fitted on cached features
     smoothing: bool = False  # pseudo-labels spread over the pool's neighbour graph
+    balance: float = 0.75  # how far smoothing evens out the classes, from 0 to 1
     max_validation: int | None = None  # images, though never fewer than 5 a class
     rank_power: int = 1  # selection minimises the mean of rank ** rank_power
     epoch_counts_validation: bool = False  # an epoch is pool + validation - labelled images
@@ -147,6 +148,7 @@ class Settings:
         _require(16 <= self.image_size <= MAX_IMAGE_SIZE, f"image_size must be from 16 to {MAX_IMAGE_SIZE}")
         _require(0 <= self.seed < 2**31, "seed must be from 0 to 2**31 - 1")
         _require(self.max_validation is None or self.max_validation >= 1, "max_validation must be 1 or more")
+        _require(0 <= self.balance <= 1, "balance must be from 0 to 1")
         _require(self.rank_power >= 1, "rank_power must be 1 or more")
         _require(self.finessl_heads in (1, 2), "finessl_heads must be 1 or 2")
         choose("normalization", self.normalization, ("backbone", "imagenet"))

@@ -84,7 +84,9 @@ class Study:
             return PseudoLabels(rule, ordered)
         rows = self.data.labeled_rows
         rows = rows - np.searchsorted([row for row, _ in self.skipped.get("pool", ())], rows)
-        return SmoothedLabels(rule, ordered, PseudoLabels(rule, ordered), Labels(rows), self.labels)
+        return SmoothedLabels(
+            rule, ordered, PseudoLabels(rule, ordered), Labels(rows), self.labels, self.settings.balance
+        )
 
     def teachers(self, family: Family) -> list[Train]:
         backbone, peft, count = self.backbones[family[0]], family[1], self.size("labeled")

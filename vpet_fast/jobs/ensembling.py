@@ -56,6 +56,7 @@ class SmoothedLabels(PseudoLabels):
     plain: PseudoLabels
     rows: Labels  # the pool's labelled images
     labels: Labels
+    balance: float
 
     @property
     def host_seconds(self) -> float:
@@ -65,5 +66,7 @@ class SmoothedLabels(PseudoLabels):
         device, plain = Runtime.on(worker.device).device, worker.read(self.plain, "targets").arrays["targets"]
         features = [worker.read(outputs, "features").arrays["features"] for outputs in self.teachers]
         points = smoothing.embed(features, plain.shape[1], device)
-        shares, classes = smoothing.smooth(plain, points, self.rows.values, self.labels.values, device)
+        shares, classes = smoothing.smooth(
+            plain, points, self.rows.values, self.labels.values, self.balance, device
+        )
         return lambda rows, logits: torch.zeros(logits.shape[1:]).scatter_(1, classes[rows], shares[rows])
