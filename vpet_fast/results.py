@@ -50,7 +50,7 @@ def summarise(outcome: Outcome, worker: Worker) -> dict[str, Any]:
         for row, reason in rows
     }
     if skipped:
-        summary["notes"].append(f"Skipped {len(skipped):,} unreadable images; results.json lists them.")
+        summary["notes"].append(f"Unreadable images skipped: {len(skipped):,}. results.json lists them.")
     trials: list[dict[str, Any]] = []
     for family, search in outcome.teachers.items():
         trials += _trials("teacher", family, search)

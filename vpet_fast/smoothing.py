@@ -1,4 +1,4 @@
-"""Label propagation over the pool's nearest-neighbour graph, in time and memory linear in the pool."""
+"""Label propagation over the pool's nearest-neighbour graph, in memory linear in the pool."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -32,17 +32,18 @@ def embed(features: Sequence[np.ndarray], classes: int, device: torch.device) ->
     """
     count = len(features[0])
     wanted = max(2, min(max(64, 3 * classes // 2), 256, count // 8))
-    parts = []
-    for array in features:
+    widths = [min(wanted, array.shape[1]) for array in features]
+    points = np.empty((count, sum(widths)), np.float16)
+    for array, part in zip(features, np.split(points, np.cumsum(widths)[:-1], 1), strict=True):
         mean = torch.stack([x.sum(0) for x in _pieces(array, device)]).sum(0) / count
         scatter = sum(((x - mean).T @ (x - mean)).double() for x in _pieces(array, device))
         values, vectors = torch.linalg.eigh(scatter)
         scale = values[-wanted:].clamp(min=1e-6 * values[-1].item() + 1e-12).rsqrt()
         project = (vectors[:, -wanted:] * scale).float()
-        parts += [
-            np.concatenate([F.normalize((x - mean) @ project).half().cpu() for x in _pieces(array, device)])
-        ]
-    return np.concatenate(parts, 1) / np.float16(math.sqrt(len(parts)))
+        for i, x in enumerate(_pieces(array, device)):
+            part[i * _ROWS : (i + 1) * _ROWS] = F.normalize((x - mean) @ project).cpu().numpy()
+    points /= math.sqrt(len(features))
+    return points
 
 
 def neighbours(points: np.ndarray, k: int, device: torch.device) -> Tensor:
