@@ -153,4 +153,4 @@ def test_the_digest_follows_the_weights_not_their_name(tmp_path):
         name = write_backbone(tmp_path / folder, "vit_small_patch16_224", seed)
         return backbones.refer(name, TINY["img_size"], "backbone").digest
 
-    assert digest("a", 0) == digest("b", 0) != digest("a", 1)
+    assert digest("a", 0) == digest("me@b", 0) != digest("a", 1)

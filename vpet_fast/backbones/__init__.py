@@ -23,7 +23,8 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
 
     It runs at the multiple of its patch size nearest `image_size`, so that no image is cropped.
     """
-    model_name, _, file = name.partition("@")
+    folder = name.startswith("local-dir:") and Path(name.removeprefix("local-dir:")).is_dir()
+    model_name, _, file = (name, "", "") if folder else name.partition("@")  # a folder's path may hold an @
     try:
         source = sources.find(model_name)
         mean, std = IMAGENET if normalization == "imagenet" else (source.mean, source.std)
