@@ -187,13 +187,13 @@ def test_a_full_disk_leaves_the_earlier_files(run, copy, monkeypatch):
 
 
 def test_of_two_runs_that_race_for_a_folder_one_gets_all_of_it(run, tmp_path, monkeypatch):
-    both, lock = threading.Barrier(2, timeout=30), run_folder.FileLock
+    both, lock = threading.Barrier(2, timeout=30), run_folder.locked
 
     def together(path):  # both have found the folder free
         both.wait()
         return lock(path)
 
-    monkeypatch.setattr(run_folder, "FileLock", together)
+    monkeypatch.setattr(run_folder, "locked", together)
     with ThreadPoolExecutor(2) as threads:
         futures = {name: threads.submit(write, run, tmp_path, run_id=name) for name in "ab"}
     winner, loser = sorted(futures, key=lambda name: futures[name].exception() is not None)

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 from dataclasses import replace
@@ -67,6 +68,16 @@ def test_a_sweep_reports_selects_and_computes_nothing_twice(sweep):
         **first["repeat"], **first["settings"], cache="other", out="repeated", progress=False
     )
     assert (repeated["run_id"], repeated["trials"]) == (first["run_id"], first["trials"])
+
+
+def test_a_file_system_that_refuses_locks(sweep, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    for name in ("flock", "lockf"):
+        monkeypatch.setattr(f"fcntl.{name}", refuse)
+    result = sweep(method="labeled-only", out="run")
+    assert json.loads(Path("run/results.json").read_text()) == result
 
 
 def test_a_new_student_rule_or_method_trains_no_teacher(sweep, tiny_dino, tiny_clip):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import SoftFileLock
 
 from vpet_fast import model_file, pool_labels, report
 from vpet_fast.backbones import Backbone
@@ -27,6 +27,12 @@ _HEADERS: dict[str, Callable[[Path], dict[str, Any]]] = {
     PSEUDO_LABELS: pool_labels.read_header,
     REPORT: report.read_header,
 }
+
+
+def locked(folder: Path) -> SoftFileLock:
+    """A marker file, since NFS may refuse real locks. A dead holder's is broken at once, or on another host
+    after five minutes."""
+    return SoftFileLock(folder / LOCK, lifetime=300)
 
 
 def check_free(folder: Path, run_id: str) -> None:
@@ -50,7 +56,7 @@ def write(folder: Path, results: dict[str, Any], outcome: Outcome, worker: Worke
     staging = folder / STAGING
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / LOCK):
+        with locked(folder):
             check_free(folder, results["run_id"])  # much may have happened during training
             shutil.rmtree(staging, ignore_errors=True)  # of a killed sweep
             staging.mkdir()

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from vpet_fast import run_files, run_folder, spec
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, describe_dataset, open_dataset
@@ -222,7 +220,7 @@ def _check_free(folder: Path, run_id: str) -> None:
 def _write(folder: Path, summary: dict[str, Any], tables: list[Table]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / run_folder.LOCK):
+        with run_folder.locked(folder):
             _check_free(folder, summary["run_id"])  # another run may have ended here meanwhile
             with replacing(folder / run_files.RESULTS) as scratch:  # first: it says whose folder this is
                 scratch.write_text(json.dumps(summary, indent=1), "utf-8")
