@@ -30,9 +30,8 @@ _HEADERS: dict[str, Callable[[Path], dict[str, Any]]] = {
 
 
 def locked(folder: Path) -> SoftFileLock:
-    """A marker file, since NFS may refuse real locks. A dead holder's is broken at once, or on another host
-    after five minutes."""
-    return SoftFileLock(folder / LOCK, lifetime=300)
+    """A marker file, since NFS may refuse real locks. One left by a dead process of this host is broken."""
+    return SoftFileLock(folder / LOCK, timeout=300)
 
 
 def check_free(folder: Path, run_id: str) -> None:
