@@ -230,5 +230,6 @@ def _write(folder: Path, summary: dict[str, Any], tables: list[Table]) -> None:
                     plots.save(table, folder)
     except OSError as error:
         raise VPetError(
-            f"cannot write in {folder}: {error.strerror or error}. The jobs are cached, so a rerun ends quickly"
+            f"cannot write in {folder}: {error.strerror or error}. "
+            "The jobs are cached, so a rerun ends quickly"
         ) from error
