@@ -117,6 +117,7 @@ def tables(rows: list[Row]) -> str:
     ):
         lines.append(line(title, "fast", column, spread=True))
     if ablated := [name for name in ABLATIONS if any(row["recipe"] == name for row in rows)]:
+        names = list(dict.fromkeys(row["data"] for row in rows if row["recipe"] in ablated))
         lines += ["", *heading("validation accuracy, %, seed 0")]
         lines += [line(f"`{recipe}`", recipe, "validation", {0}) for recipe in ("fast", *ablated)]
     return "\n".join(lines)
