@@ -79,7 +79,7 @@ class Trainer:
 
     def __init__(self, network: Network, trials: Sequence[Trial], data: Data) -> None:
         assert len({stack_key(trial) for trial in trials}) == 1
-        self.network, self.runtime, self.trials, self.data = network, network.runtime, trials, data
+        self.network, self.runtime, self.trials = network, network.runtime, trials
         self.tuner, self.objective = TUNERS[trials[0].peft], OBJECTIVES[trials[0].objective]
         device, arch = self.runtime.device, network.arch
         sizes = Sizes(data.classes, arch.width, 0 if data.unlabeled is None else len(data.unlabeled))
