@@ -261,3 +261,25 @@ def test_the_schedule_warms_up_over_a_fortieth_and_ends_near_a_fifth():
     assert factors.argmax() == 10 and factors[10] == 1
     assert_close(factors[:11].diff(), torch.full((10,), 1 / 11))
     assert factors[-1] == pytest.approx(math.cos(7 / 16 * math.pi), abs=0.005)
+
+
+@pytest.mark.parametrize("peft", ["lora", "fact-tt", "vpt-deep", "full"])
+def test_leaving_out_dropped_images_changes_nothing(tiny_dino, monkeypatch, peft):
+    net, spec, sizes = network(tiny_dino), trial(peft, drop_path=0.5), set()
+    real = Block.linear
+    monkeypatch.setattr(Block, "linear", lambda block, name, x: sizes.add(x.shape[1]) or real(block, name, x))
+    skipping = train(net, [spec])
+    assert len(sizes) > 2
+    monkeypatch.setattr("vpet_fast.tuners.block.may_branch", lambda x: False)
+    assert_close(model(skipping)(PIXELS), model(train(net, [spec]))(PIXELS), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("peft", [name for name, tuner in TUNERS.items() if tuner.kind == "probe"])
+def test_a_probes_bits_do_not_depend_on_its_stack(tiny_dino, peft):
+    net, features = network(tiny_dino), np.random.default_rng(0).normal(size=(90, 32)).astype(np.float16)
+    data = DATA._replace(labeled=features, targets=np.arange(90) % 47, classes=47)
+    trials = [trial(peft, lr=lr, batch=32, epochs=5) for lr in (1e-2, 1e-3, 1e-4)]
+    assert stack_depth(net, trials[0], 3) == 3
+    stack = train(net, trials, data)
+    for t, each in enumerate(trials):
+        assert_same(stack.save(t, resumable=True), train(net, [each], data).save(0, resumable=True), rtol=0)

@@ -15,3 +15,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 def use_triton(device: torch.device) -> bool:
     """Whether tensors on `device` go to Triton: on a GPU, or anywhere under its interpreter."""
     return HAS_TRITON and (INTERPRETED or (device.type == "cuda" and HAS_COMPILER))
+
+
+def may_branch(x: torch.Tensor) -> bool:
+    """Whether code may depend on the values of `x`. That would stall a GPU, and break a graph or a trace."""
+    return x.is_cpu and not torch.compiler.is_compiling()

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from vpet_kernels.dispatch import HAS_TRITON, use_triton
-from vpet_kernels.linear import Linear, Packed, linear
+from vpet_kernels.linear import Linear, linear
 from vpet_kernels.noise import Mask, kept
+from vpet_kernels.packed import Packed
 
 if HAS_TRITON:
     from vpet_kernels.triton.lora import fused

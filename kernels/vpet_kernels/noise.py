@@ -25,14 +25,14 @@ def fold(key: Tensor, value: Tensor | int) -> Tensor:
     return _mix((_mix(key) + 0x61C88647 * ((value + 1) & _LOW)) & _LOW)
 
 
-def bits(key: Tensor, count: int) -> Tensor:
-    """[...] keys -> [..., count] 32-bit values."""
-    return fold(key[..., None], torch.arange(count, device=key.device))
+def bits(key: Tensor, count: int, first: int = 0) -> Tensor:
+    """[...] keys -> [..., count] 32-bit values, from position `first` on."""
+    return fold(key[..., None], torch.arange(first, first + count, device=key.device))
 
 
-def uniform(key: Tensor, count: int) -> Tensor:
+def uniform(key: Tensor, count: int, first: int = 0) -> Tensor:
     """[...] keys -> [..., count] float32 in [0, 1)."""
-    return (bits(key, count) >> 8).float() / 2**24
+    return (bits(key, count, first) >> 8).float() / 2**24
 
 
 class Mask(NamedTuple):
@@ -48,9 +48,9 @@ class Mask(NamedTuple):
     p: float
 
 
-def draw_mask(key: Tensor, rows: int, cols: int, p: float) -> Mask:
+def draw_mask(key: Tensor, rows: int, cols: int, p: float, first: int = 0) -> Mask:
     """[T] keys -> the mask that drops each of [T, rows, cols] elements with probability `p`."""
-    codes = ((bits(key, rows + cols) | 1) - 2**31).int()
+    codes = ((bits(key, rows + cols, first) | 1) - 2**31).int()
     return Mask(codes[:, :rows].contiguous(), codes[:, rows:].contiguous(), p)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vpet_fast.errors import VPetError
 from vpet_kernels import noise
+from vpet_kernels.dispatch import may_branch
 
 (
     IDENTITY,
@@ -72,7 +73,7 @@ def _update(target: Tensor, chosen: Tensor, function: Callable[..., Tensor], *in
 
     An eager CPU computes those rows alone. Elsewhere shapes must be fixed: all are computed, and masked.
     """
-    if not target.is_cpu or torch.compiler.is_compiling():
+    if not may_branch(target):
         return torch.where(_per_image(chosen, target), function(*inputs), target)
     if chosen.any():
         for rows in chosen.nonzero()[:, 0].split(1 + _CHUNK // target[0].numel()):

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from vpet_fast.backbones import ACTIVATIONS, Architecture, Backbone
 from vpet_fast.engine.runtime import Runtime
 from vpet_fast.tuners import Block, Tuner, Weights
-from vpet_kernels.attention import attention
-from vpet_kernels.linear import Linear, Packed, linear, pack, per_trial
+from vpet_kernels.attention import attention, class_attention
+from vpet_kernels.linear import Linear, linear, per_trial
+from vpet_kernels.packed import Packed, pack
 
 
 def _norm(block: Block, name: str, x: Tensor) -> Tensor:
@@ -60,19 +61,29 @@ def run_block(
     last: bool,
 ) -> Tensor:
     block = Block(arch, frozen | _cast(params, x.dtype), packed, key, drop_path)
-    x = tuner.enter(block, x)
-    normed = _norm(block, "norm1", x)
-    qkv = tuner.linear(block, "attn.qkv", normed)
-    mixed = attention(qkv.flatten(0, 1), arch.heads, last).unflatten(0, x.shape[:2])
     keep = 1 if last else arch.tokens  # after the last attention, only the class token matters
-    if keep < x.shape[2]:
-        x, normed, mixed = x[:, :, :keep], normed[:, :, :keep], mixed[:, :, :keep].contiguous()
-    out = block.add_branch(x, tuner.linear(block, "attn.proj", mixed), "ls1")
-    x = tuner.beside_attention(block, x, normed, out)
+
+    def attend(x: Tensor) -> Tensor:
+        if last and type(tuner).linear is Tuner.linear:
+            mixed = class_attention(x, block.layer("attn.qkv"), arch.heads)
+        else:
+            qkv = tuner.linear(block, "attn.qkv", x)
+            mixed = attention(qkv.flatten(0, 1), arch.heads, last).unflatten(0, x.shape[:2])
+        return tuner.linear(block, "attn.proj", _first(mixed, keep).contiguous())
+
+    def mlp(x: Tensor) -> Tensor:
+        hidden = ACTIVATIONS[arch.activation](tuner.linear(block, "mlp.fc1", x))
+        return tuner.linear(block, "mlp.fc2", hidden)
+
+    tokens = tuner.enter(block, x)
+    x, normed = _first(tokens, keep), _norm(block, "norm1", tokens)
+    x = tuner.beside_attention(block, x, _first(normed, keep), block.run_branch(x, attend, normed, "ls1"))
     normed = _norm(block, "norm2", x)
-    hidden = ACTIVATIONS[arch.activation](tuner.linear(block, "mlp.fc1", normed))
-    out = block.add_branch(x, tuner.linear(block, "mlp.fc2", hidden), "ls2")
-    return tuner.beside_mlp(block, x, normed, out)
+    return tuner.beside_mlp(block, x, normed, block.run_branch(x, mlp, normed, "ls2"))
+
+
+def _first(x: Tensor, tokens: int) -> Tensor:
+    return x[:, :, :tokens] if tokens < x.shape[2] else x
 
 
 def _split(weights: Weights, depth: int) -> tuple[Weights, list[Weights]]:

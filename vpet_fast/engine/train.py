@@ -44,6 +44,8 @@ def stack_key(trial: Trial) -> tuple[object, ...]:
 def stack_depth(network: Network, trial: Trial, count: int) -> int:
     """How many of `count` trials like this one to train at once, in stacks of one size if possible."""
     runtime, arch, kind = network.runtime, network.arch, TUNERS[trial.peft].kind
+    if kind == "probe" and (runtime.gpu or trial.objective == "supervised"):  # which reads cached features
+        return count
     if not runtime.gpu:
         return 1  # one trial keeps a CPU busy, and then its last bits never depend on its neighbours
     views = OBJECTIVES[trial.objective].views(trial).values()
@@ -52,7 +54,7 @@ def stack_depth(network: Network, trial: Trial, count: int) -> int:
     saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
     if kind == "full":
         saved += saved // 2 + 20 * sum(weight.numel() for weight in network.backbone.state.values())
-    fits = count if kind == "probe" else int(0.7 * runtime.free_memory() / saved)
+    fits = int(0.7 * runtime.free_memory() / saved)
     return math.ceil(count / math.ceil(count / max(1, fits)))
 
 

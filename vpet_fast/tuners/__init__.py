@@ -1,7 +1,8 @@
 """PEFT methods by name. To add one, subclass `Tuner` and put an instance in `TUNERS`."""
 
 from vpet_fast.tuners.adaptformer import AdaptFormer
-from vpet_fast.tuners.base import Block, Tuner, Weights, per_block
+from vpet_fast.tuners.base import Tuner, per_block
+from vpet_fast.tuners.block import Block, Weights
 from vpet_fast.tuners.convpass import ConvPass
 from vpet_fast.tuners.fact import FacTTT
 from vpet_fast.tuners.lora import LoRA

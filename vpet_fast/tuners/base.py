@@ -2,71 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from vpet_fast.backbones import Architecture, Backbone
-from vpet_kernels import noise
-from vpet_kernels.linear import Linear, Packed, linear
-
-Weights = dict[str, Tensor]
-DROPOUT = 0.1
-
-
-@dataclass
-class Block:
-    """One block of a stack of T trials, as a tuner sees it."""
-
-    arch: Architecture
-    # Frozen weights under timm's names ("attn.qkv.weight"), and trainables with a leading T.
-    weights: Weights
-    packed: dict[str, Packed]
-    key: Tensor | None = None  # [T] random keys for this step and block; None at inference
-    drop_path: Tensor | None = None  # [T] rates
-    draws: int = 0
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.weights[name]
-
-    def layer(self, name: str) -> Linear:
-        return Linear(self[f"{name}.weight"], self.weights.get(f"{name}.bias"), self.packed.get(name))
-
-    def linear(self, name: str, x: Tensor) -> Tensor:
-        return linear(x, self.layer(name))
-
-    def _next_key(self, key: Tensor) -> Tensor:
-        self.draws += 1
-        return noise.fold(key, self.draws)
-
-    def mask(self, rows: int, columns: int, p: float = DROPOUT) -> noise.Mask | None:
-        return None if self.key is None else noise.draw_mask(self._next_key(self.key), rows, columns, p)
-
-    def dropout(self, x: Tensor, p: float = DROPOUT) -> Tensor:
-        """Of any [T, ..., W] tensor, with a fresh mask at each call."""
-        rows = x.reshape(len(x), -1, x.shape[-1])
-        return noise.dropout(rows, self.mask(rows.shape[1], rows.shape[2], p)).view(x.shape)
-
-    def survival(self, batch: int) -> Tensor | None:
-        """A fresh drop-path draw: [T, B] float32, 0 or 1 / (1 - rate). None if no trial drops paths."""
-        if self.key is None:
-            return None
-        key = self._next_key(self.key)  # also when unused, so that later draws do not depend on the stack
-        if self.drop_path is None:
-            return None
-        rate = self.drop_path[:, None]
-        return (noise.uniform(key, batch) >= rate) / (1 - rate)
-
-    def add_branch(self, x: Tensor, branch: Tensor, layer_scale: str) -> Tensor:
-        """x + branch, both [T, B, N, D], through the layer scale "ls1" or "ls2" and a drop-path draw."""
-        scale = self.weights.get(f"{layer_scale}.gamma")
-        scale = None if scale is None else scale.view(-1, 1, 1, scale.shape[-1])
-        if (alive := self.survival(x.shape[1])) is not None:
-            alive = alive[..., None, None]
-            scale = (alive if scale is None else alive * scale).to(x.dtype)
-        return x + branch if scale is None else torch.addcmul(x, branch, scale)
+from vpet_fast.backbones import Backbone
+from vpet_fast.tuners.block import Block, Weights
 
 
 class Tuner:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from vpet_fast.backbones import Backbone
 from vpet_fast.errors import VPetError
-from vpet_fast.tuners.base import Block, Tuner, Weights, per_block, xavier
+from vpet_fast.tuners.base import Tuner, per_block, xavier
+from vpet_fast.tuners.block import Block, Weights
 from vpet_kernels.linear import Linear, linear
 
 RANK = 8

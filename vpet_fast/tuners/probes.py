@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vpet_fast.backbones import Backbone
-from vpet_fast.tuners.base import Block, Tuner, Weights, kaiming
+from vpet_fast.tuners.base import Tuner, kaiming
+from vpet_fast.tuners.block import Block, Weights
 
 
 class LinearProbe(Tuner):

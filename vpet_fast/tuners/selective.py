@@ -3,7 +3,8 @@
 import torch
 
 from vpet_fast.backbones import Backbone
-from vpet_fast.tuners.base import Tuner, Weights
+from vpet_fast.tuners.base import Tuner
+from vpet_fast.tuners.block import Weights
 
 
 class _Selective(Tuner):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from vpet_fast.backbones import Backbone
-from vpet_fast.tuners.base import Block, Tuner, Weights, per_block
+from vpet_fast.tuners.base import Tuner, per_block
+from vpet_fast.tuners.block import Block, Weights
 
 PROMPTS = 10
 

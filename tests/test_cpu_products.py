@@ -1,0 +1,102 @@
+"""The CPU's own ways to multiply and attend, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from vpet_kernels.attention import attention, class_attention
+from vpet_kernels.linear import Linear
+from vpet_kernels.packed import pack
+
+needs_bf16 = pytest.mark.skipif(pack(torch.ones(1, 1).bfloat16()) is None, reason="this CPU has no bf16")
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def exact_attention(qkv, heads):
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def with_gradients(function, *inputs):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    out = function(*inputs)
+    return [out, *torch.autograd.grad(out, inputs, normal(*out.shape, seed=7).to(out.dtype))]
+
+
+def row_errors(actual, expected):
+    return (actual.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+@needs_bf16
+@settings(derandomize=True, max_examples=15, deadline=None)
+@given(st.integers(1, 70), st.integers(30, 200), st.integers(30, 200))
+def test_an_integer_gradient_is_close_in_every_row_whatever_its_size(rows, inputs, outputs):
+    weight = (normal(outputs, inputs) * torch.logspace(-0.5, 0.5, inputs)).bfloat16()
+    grad = (normal(rows, outputs, seed=1) * torch.logspace(-12, 6, rows)[:, None]).bfloat16()
+    assert row_errors(pack(weight).backward(grad), grad.double() @ weight.double()).max() < 0.04
+
+
+@needs_bf16
+def test_integer_rounding_has_no_bias():
+    weight, grad = torch.eye(64).bfloat16(), normal(4000, 64).bfloat16()
+    error = pack(weight).backward(grad).double() - grad
+    assert abs(error.mean()) < 2e-4 and abs((error * grad).mean()) < 1e-3
+
+
+@needs_bf16
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_zero_gradient_stays_zero_and_a_diverged_one_diverged(bad):
+    grad = normal(3, 40).bfloat16()
+    grad[0], grad[1, 5] = 0, bad
+    zero, diverged, sound = pack(normal(40, 24).bfloat16()).backward(grad)
+    assert (zero == 0).all() and not diverged.isfinite().any() and sound.isfinite().all()
+
+
+def test_an_fp32_gradient_is_exact():
+    x, weight, bias = normal(5, 24), normal(40, 24), normal(40)
+    ours = with_gradients(pack(weight.float()), x.float(), bias.float())
+    expected = with_gradients(lambda x, bias: F.linear(x, weight, bias), x, bias)
+    assert_close(ours, expected, check_dtype=False, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("score", [0, 60, 85, 400, -60, -95, -400])
+@pytest.mark.parametrize("class_only", [False, True])
+def test_attention_is_right_where_exponentials_overflow_or_vanish(score, class_only):
+    qkv = normal(2, 7, 3, 3, 16)
+    qkv[1, :, 0, 2, 0], qkv[1, :, 1, 2, 0] = 10, 0.4 * score  # adds `score` to one head's scores
+    qkv = qkv.flatten(2)
+    ours = with_gradients(lambda x: attention(x, 3, class_only), qkv.float())
+    expected = with_gradients(lambda x: exact_attention(x, 3)[:, : 1 if class_only else None], qkv)
+    assert_close(ours, expected, check_dtype=False, atol=5e-4, rtol=1e-3)
+
+
+def test_bf16_attention_errs_no_more_than_the_plain_formula():
+    qkv = (1.5 * normal(3, 37, 3 * 2 * 64)).bfloat16()
+
+    def plain(qkv):
+        q, k, v = qkv.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return ((q @ k.mT / 8).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    results = (with_gradients(f, qkv) for f in (lambda x: attention(x, 2, False), plain))
+    for ours, theirs, expected in zip(*results, with_gradients(plain, qkv.double()), strict=True):
+        assert row_errors(ours, expected).mean() < 1.25 * row_errors(theirs, expected).mean()
+
+
+@pytest.mark.parametrize("own_weight", [False, True])
+@pytest.mark.parametrize("own_bias", [False, True, None])
+def test_class_attention_equals_making_every_key_and_value(own_weight, own_bias):
+    x, weight = normal(2, 3, 5, 12), normal(*[2][:own_weight], 36, 12, seed=1) / 3
+    biases = [] if own_bias is None else [normal(*[2][:own_bias], 36, seed=2)]
+
+    def whole(x, weight, bias=None):
+        qkv = x @ weight.view(-1, 1, 36, 12).mT + (0 if bias is None else bias.view(-1, 1, 1, 36))
+        return exact_attention(qkv.flatten(0, 1), 4)[:, :1].unflatten(0, (2, 3))
+
+    ours = with_gradients(lambda x, *layer: class_attention(x, Linear(*layer), 4), x, weight, *biases)
+    assert_close(ours, with_gradients(whole, x, weight, *biases))

@@ -1,0 +1,99 @@
+"""One transformer block as a PEFT method sees it: its weights, its random draws and its residual sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vpet_fast.backbones import Architecture
+from vpet_kernels import noise
+from vpet_kernels.dispatch import may_branch
+from vpet_kernels.linear import Linear, linear
+from vpet_kernels.packed import Packed
+
+Weights = dict[str, Tensor]
+DROPOUT = 0.1
+_DRAW = 2**22  # positions of a key's stream between draws
+
+
+@dataclass
+class Block:
+    arch: Architecture
+    # Frozen weights under timm's names ("attn.qkv.weight"), and a stack's trainables with a leading T.
+    weights: Weights
+    packed: dict[str, Packed]
+    key: Tensor | None = None  # [T] random keys for this step and block; None at inference
+    drop_path: Tensor | None = None  # [T] rates
+    # Draws so far. They are counted apart, so that a trial's masks do not depend on its stack's drop paths.
+    masks: int = 0
+    paths: int = 0
+    present: Tensor | None = None  # [B] bool, while a branch runs on only some of the images
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.weights[name]
+
+    def layer(self, name: str) -> Linear:
+        return Linear(self[f"{name}.weight"], self.weights.get(f"{name}.bias"), self.packed.get(name))
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return linear(x, self.layer(name))
+
+    def _whole(self, rows: int) -> tuple[int, Tensor | slice]:
+        """How many rows there would be with every image present, and which of those these are."""
+        if self.present is None:
+            return rows, slice(None)
+        chosen = self.present.repeat_interleave(rows // int(self.present.sum()))
+        return len(chosen), chosen
+
+    def mask(self, rows: int, columns: int, p: float = DROPOUT) -> noise.Mask | None:
+        if self.key is None:
+            return None
+        rows, chosen = self._whole(rows)
+        mask = noise.draw_mask(self.key, rows, columns, p, 2 * self.masks * _DRAW)
+        self.masks += 1
+        return mask._replace(rows=mask.rows[:, chosen])
+
+    def dropout(self, x: Tensor, p: float = DROPOUT) -> Tensor:
+        """Of any [T, ..., W] tensor, with a fresh mask at each call."""
+        rows = x.reshape(len(x), -1, x.shape[-1])
+        return noise.dropout(rows, self.mask(rows.shape[1], rows.shape[2], p)).view(x.shape)
+
+    def survival(self, batch: int) -> Tensor | None:
+        """A fresh drop-path draw: [T, B] float32, 0 or 1 / (1 - rate). None if no trial drops paths."""
+        if self.key is None or self.drop_path is None:
+            return None
+        (batch, chosen), rate = self._whole(batch), self.drop_path[:, None]
+        draws = noise.uniform(self.key, batch, (2 * self.paths + 1) * _DRAW)[:, chosen]
+        self.paths += 1
+        return (draws >= rate) / (1 - rate)
+
+    def _scale(self, layer_scale: str, alive: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        scale = self.weights.get(f"{layer_scale}.gamma")
+        scale = None if scale is None else scale.view(-1, 1, 1, scale.shape[-1])
+        if alive is None:
+            return scale
+        return (alive[..., None, None] if scale is None else alive[..., None, None] * scale).to(dtype)
+
+    def add_branch(self, x: Tensor, branch: Tensor, layer_scale: str) -> Tensor:
+        """x + branch, both [T, B, N, D], through the layer scale "ls1" or "ls2" and a drop-path draw."""
+        return _add(x, branch, self._scale(layer_scale, self.survival(x.shape[1]), x.dtype))
+
+    def run_branch(
+        self, x: Tensor, layers: Callable[[Tensor], Tensor], inputs: Tensor, layer_scale: str
+    ) -> Tensor:
+        """`add_branch` of `layers(inputs)`. A CPU leaves out the images whose path is dropped."""
+        alive = self.survival(x.shape[1])
+        scale = self._scale(layer_scale, alive, x.dtype)
+        if alive is not None and scale is not None and may_branch(x):
+            present = alive.any(0)
+            if 0 < len(images := present.nonzero()[:, 0]) < len(present):
+                self.present = present
+                branch = layers(inputs.index_select(1, images))
+                self.present = None
+                return x.index_add(1, images, branch * scale[:, images])
+        return _add(x, layers(inputs), scale)
+
+
+def _add(x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+    return x + branch if scale is None else torch.addcmul(x, branch, scale)
