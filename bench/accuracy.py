@@ -28,6 +28,9 @@ CUT: dict[str, dict[str, Any]] = {
     },
 }
 ABLATIONS: dict[str, dict[str, Any]] = {
+    "weak-views": {"teachers": {"augment": "weak"}},
+    "strong-views": {"teachers": {"augment": "strong"}},
+    "one-backbone": {"method": "st"},
     "no-smoothing": {"smoothing": False},
     "no-balance": {"balance": 0.0},
     "no-warm-start": {"warm_start": False},
@@ -48,7 +51,8 @@ def _open(argument: str, seed: int, cache: Path, full: bool) -> Dataset:
 def _run(runner: Runner, data: Dataset, settings: spec.Settings) -> Row:
     study = Study(data, settings, runner.launcher.runtime.precision)
     outcome = runner.run(partial(stages, study))
-    row = {name: outcome.accuracy(model, runner.worker) for name, model in outcome.models.items()}
+    models = outcome.models | {"v-pet": outcome.final.winner}  # also of an ablation with another method
+    row = {name: outcome.accuracy(model, runner.worker) for name, model in models.items()}
     truth = scenarios.hidden_labels(data, study.data.validation)
     guesses = study.outputs(outcome.final.winner, "validation").logits(runner.worker).argmax(1)
     return row | {"validation": 100 * float((guesses == truth)[truth >= 0].mean())}

@@ -75,15 +75,18 @@ def test_operation_agrees_with_pil(op, size):
 
 
 @pytest.mark.parametrize("flip", [True, False])
-def test_strong_is_flip_then_three_operations_then_cutout(flip):
+@pytest.mark.parametrize(
+    ("kind", "left_out"), [("strong", ()), ("mild", (A.AUTO_CONTRAST, A.EQUALIZE, A.SOLARIZE, A.COLOUR))]
+)
+def test_a_view_is_flip_then_three_operations_then_cutout(flip, kind, left_out):
     pixels, size = images(200, 24), 24
-    draws, ours = A.draw(KEY, 200), A.augment(pixels, KEY, "strong", flip)
+    draws, ours = A.draw(KEY, 200), A.augment(pixels, KEY, kind, flip)
     exact = [i for i in range(200) if not any(ORACLES[op][1] for op in draws.operations[i].tolist())]
     assert len(exact) > 30
     for i in exact:
         x = pixels[i].flip(2) if flip and draws.flipped[i] else pixels[i].clone()
         for op, magnitude in zip(draws.operations[i], draws.magnitudes[i], strict=True):
-            x = with_pil(x, op, magnitude)
+            x = x if op in left_out else with_pil(x, op, magnitude)
         side, cx, cy = (draws.cutout[i] * torch.tensor([size / 2, size, size])).tolist()
         across, down = (slice(max(0, round(c - side / 2)), round(c + side / 2)) for c in (cx, cy))
         x[:, down, across] = torch.tensor([125, 123, 114])[:, None, None]
@@ -143,7 +146,8 @@ def test_device_path_never_touches_the_host():
         pixels = torch.empty(5, 3, 16, 16, dtype=torch.uint8, device="meta")
         key = torch.empty((), dtype=torch.int64, device="meta")
         with Watch():
-            assert A.augment(pixels, key, "strong", True).shape == pixels.shape
+            for kind in ("mild", "strong"):
+                assert A.augment(pixels, key, kind, True).shape == pixels.shape
     assert devices == {"meta"}
 
 

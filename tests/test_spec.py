@@ -32,7 +32,7 @@ def test_settings_come_back_from_json(name):
         ("sed = 1", "did you mean 'seed'"),
         ("seed = true", "seed must be of type int"),
         ("teachers = 3", "table"),
-        ("[teachers]\nlr = []", "at least one"),
+        ("[teachers]\ndrop_path = []", "at least one"),
         ("[teachers]\nlr = [nan]", "positive"),
         ("[students]\naugment = 'week'", "did you mean 'weak'"),
         ("backbones = ['clip', 'clip']", "each once"),

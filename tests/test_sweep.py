@@ -266,3 +266,18 @@ def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_ste
         (60, 1e-5),
         (60, 1e-6),
     }
+
+
+@pytest.mark.parametrize(
+    ("peft", "changes", "expected"),
+    [
+        ("lora", {}, [(1e-3, "mild", False)]),
+        ("convpass", {}, [(2e-4, "mild", False)]),
+        ("vpt-deep", {}, [(1e-3, "weak", True)]),
+        ("convpass", {"lr": 0.5, "augment": "weak,mild"}, [(0.5, "weak", True), (0.5, "mild", False)]),
+    ],
+)
+def test_default_teachers_take_their_methods_own_rate_and_views(tmp_path, peft, changes, expected):
+    data = vpet_fast.data.describe_dataset("dtd", shots=3, cache_dir=tmp_path)
+    jobs = Study(data, spec.resolve(teachers=changes), "bf16", weights=False).teachers(("clip", peft))
+    assert [(job.trial.lr, job.trial.augment, job.start is not None) for job in jobs] == expected

@@ -20,7 +20,7 @@ from vpet_fast.model_file import StoredModel, read_model, save_tensors
 from vpet_fast.run_files import MODEL, check_output
 from vpet_fast.spec import choose
 from vpet_fast.tuners import Tuner, Weights
-from vpet_fast.tuners.base import DROPOUT
+from vpet_fast.tuners.block import DROPOUT
 
 # timm's config.json can set everything about a plain ViT but its norms' epsilon. That comes with the name.
 _TIMM_NAMES = {1e-6: "vit_base_patch16_224", 1e-5: "vit_base_patch16_clip_224"}

@@ -18,7 +18,7 @@ from vpet_fast.errors import VPetError
 
 Spec = TypeVar("Spec", "Settings", "Grid")
 
-AUGMENTATIONS = ("none", "weak", "strong", "weak+strong")
+AUGMENTATIONS = ("none", "weak", "mild", "strong", "weak+strong")
 PRECISIONS = ("auto", "bf16", "fp16", "fp32")
 MAX_IMAGE_SIZE = 1024
 
@@ -87,10 +87,11 @@ class Grid:
     epochs: int
     full_epochs: int  # the full_ values serve full fine-tuning, and probe_lr the probes
     batch: int = 32
+    # An empty lr, rank or augment stands for the PEFT method's own.
     lr: tuple[float, ...] = (1e-3, 1e-4, 1e-5)
     full_lr: tuple[float, ...] = (1e-4, 1e-5, 1e-6)
     probe_lr: tuple[float, ...] = (1e-2, 1e-3, 1e-4)
-    rank: tuple[int, ...] = ()  # none: the PEFT method's own
+    rank: tuple[int, ...] = ()
     drop_path: tuple[float, ...] = (0.0,)
     augment: tuple[str, ...] = ("weak",)
     weight_decay: float = 5e-4
@@ -98,7 +99,7 @@ class Grid:
     budget: float = 0.0  # if set, a trial on n images ends early, once it has seen budget x sqrt(n)
 
     def __post_init__(self) -> None:
-        for name in ("lr", "full_lr", "probe_lr", "drop_path", "augment"):
+        for name in ("full_lr", "probe_lr", "drop_path"):
             _require(len(getattr(self, name)) > 0, f"{name} needs at least one value")
         for name in ("epochs", "full_epochs", "batch"):
             _require(getattr(self, name) >= 1, f"{name} must be 1 or more")
@@ -164,17 +165,18 @@ class Settings:
 
 
 _PAPER = Settings()
-_SHORT = Grid(30, 35, batch=16, lr=(1e-3,), full_lr=(1e-5,), warmup=0.1, budget=64.0)
+_SHORT = Grid(30, 35, batch=16, lr=(), full_lr=(1e-5,), warmup=0.1, budget=64.0)
 _FAST = replace(
     _PAPER,
     preset="fast",
+    peft=("lora",),
     ensemble="mean-probs",
-    teachers=replace(_SHORT, epochs=50, full_epochs=60, budget=160.0),
-    students=replace(_SHORT, lr=(3e-4,), budget=32.0),
+    teachers=replace(_SHORT, epochs=50, full_epochs=60, augment=(), budget=160.0),
+    students=replace(_SHORT, lr=(1e-4,), budget=32.0),
     ssl=_SHORT,
     head_start=True,
     smoothing=True,
-    max_validation=2000,
+    max_validation=500,
     warm_start=True,
 )
 PRESETS = {

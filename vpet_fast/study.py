@@ -92,7 +92,9 @@ class Study:
         backbone, peft, count = self.backbones[family[0]], family[1], self.size("labeled")
         head = self._head(backbone, peft, self.inputs("labeled", backbone, "linear"), self.labels, count)
         trials = self._trials(peft, self.settings.teachers, count)
-        return self._jobs(backbone, trials, self.inputs("labeled", backbone, peft), self.labels, start=head)
+        jobs = self._jobs(backbone, trials, self.inputs("labeled", backbone, peft), self.labels, start=head)
+        # Mild views are there to change the features, and do so far less under a head that already fits.
+        return [replace(job, start=None) if job.trial.augment == "mild" else job for job in jobs]
 
     def students(self, family: Family, targets: Job, teacher: Train | None = None) -> list[Train]:
         """`teacher` is the family's labelled-only model, for a warm start."""
@@ -175,7 +177,7 @@ class Study:
         points = itertools.product(
             (start.trial.rank,) if start else grid.rank if tuner.rank and grid.rank else (tuner.rank,),
             (0.0,) if probe else grid.drop_path,
-            ("none",) if probe else grid.augment,
-            {"peft": grid.lr, "full": grid.full_lr, "probe": grid.probe_lr}[tuner.kind],
+            ("none",) if probe else grid.augment or (tuner.augment,),
+            {"peft": grid.lr or (tuner.lr,), "full": grid.full_lr, "probe": grid.probe_lr}[tuner.kind],
         )
         return [replace(base, rank=r, drop_path=p, augment=a, lr=lr) for r, p, a, lr in dict.fromkeys(points)]

@@ -23,7 +23,7 @@ from vpet_cli.output import duration, echo_json, plan_table, table
     help="v-pet, pet, st, labeled-only, fixmatch, flexmatch, softmatch or finessl.  [default: v-pet]",
 )
 @click.option("--backbones", metavar="A,B", help="The teachers' backbones.  [default: dinov2,clip]")
-@click.option("--peft", metavar="A,B", help="The teachers' PEFT methods.  [default: adaptformer,lora]")
+@click.option("--peft", metavar="A,B", help="The teachers' PEFT methods.  [default: the preset's]")
 @click.option("--student", metavar="BACKBONE:PEFT", help="[default: the first of each list]")
 @click.option("--ensemble", metavar="RULE", help="mean-labels, vote-softmax, mean-probs or mean-logits.")
 @click.option(

@@ -1,4 +1,4 @@
-"""Weak and strong augmentation of a batch, drawn per image, with PIL's arithmetic.
+"""Weak, mild and strong augmentation of a batch, drawn per image, with PIL's arithmetic.
 
 An operation is a look-up table, a blend or an affine gather, so a round is a few passes whatever was drawn.
 All arithmetic on pixels is exact, in integers or in floats with bits to spare, so every device gives the same
@@ -7,7 +7,7 @@ bytes. Off the CPU nothing branches on data or touches the host: it compiles who
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from vpet_kernels.dispatch import may_branch
     COLOUR, SHARPNESS,  # blends
     ROTATE, SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y,  # affine gathers
 ) = OPERATIONS = range(14)  # fmt: skip
+RECOLOURING = AUTO_CONTRAST, EQUALIZE, SOLARIZE, COLOUR  # left out of mild views: colour may be the class
 ROUNDS = 3
 CUTOUT_COLOUR = (125, 123, 114)
 _ONE = 2**16  # in fixed point
@@ -35,10 +36,10 @@ class Draws(NamedTuple):
     cutout: Tensor  # [B, 3] float64 in [0, 1): side, centre x, centre y
 
 
-def augment(pixels: Tensor, key: Tensor, kind: Literal["none", "weak", "strong"], flip: bool) -> Tensor:
+def augment(pixels: Tensor, key: Tensor, kind: str, flip: bool) -> Tensor:
     """[B, 3, S, S] uint8 -> the same, leaving `pixels` as it is. `key` is a 0-d key on the same device."""
-    if kind not in ("none", "weak", "strong"):
-        raise VPetError(f"unknown augmentation {kind!r}: choose none, weak or strong")
+    if kind not in ("none", "weak", "mild", "strong"):
+        raise VPetError(f"unknown augmentation {kind!r}: choose none, weak, mild or strong")
     if kind == "none":
         return pixels
     draws = draw(key, len(pixels))
@@ -47,8 +48,11 @@ def augment(pixels: Tensor, key: Tensor, kind: Literal["none", "weak", "strong"]
         out = _update(out, draws.flipped, lambda x: x.flip(3), pixels)
     if kind == "weak":
         return out
+    operations = draws.operations
+    for op in RECOLOURING if kind == "mild" else ():
+        operations = operations.where(operations != op, IDENTITY)
     for i in range(ROUNDS):
-        out = operate(out, draws.operations[:, i], draws.magnitudes[:, i])
+        out = operate(out, operations[:, i], draws.magnitudes[:, i])
     return _cut_out(out, draws.cutout)
 
 

@@ -13,6 +13,8 @@ SCALE = 0.1
 
 class AdaptFormer(Tuner):
     rank = 16
+    lr = 1e-2  # SCALE slows it tenfold
+    augment = "mild"
 
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width

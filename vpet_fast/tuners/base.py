@@ -22,6 +22,9 @@ class Tuner:
     # The rank where a grid names none; None if the method has no rank to search. Trials of different ranks
     # share a stack by zero padding, so the padding must change no output and receive no gradient.
     rank: ClassVar[int | None] = None
+    # The learning rate and the views where a grid names none.
+    lr: ClassVar[float] = 1e-3
+    augment: ClassVar[str] = "weak"
 
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         """One trial's trainables.

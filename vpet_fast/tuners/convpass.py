@@ -15,6 +15,9 @@ quick_gelu = ACTIVATIONS["quick_gelu"]
 
 
 class ConvPass(Tuner):
+    lr = 2e-4  # at 1e-3, SCALE makes it collapse on distorted views
+    augment = "mild"
+
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width
 

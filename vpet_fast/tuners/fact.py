@@ -14,6 +14,8 @@ LAYERS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 
 
 class FacTTT(Tuner):
+    augment = "mild"
+
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width
         if backbone.arch.hidden % d:

@@ -11,6 +11,7 @@ from vpet_kernels.lora import lora
 
 class LoRA(Tuner):
     rank = 4
+    augment = "mild"
 
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width

@@ -19,6 +19,8 @@ class _Selective(Tuner):
 
 class BitFit(_Selective):
     suffix = ".bias"
+    lr = 3e-3
+    augment = "mild"
 
 
 class Full(_Selective):
