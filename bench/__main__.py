@@ -4,6 +4,7 @@ import functools
 import json
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +143,57 @@ def methods(bench: Bench, only: tuple[str, ...], batch: int) -> Results:
         ]
         probe = TUNERS[peft].kind == "probe"
         yield f"method {name}", bench.probe(peft, batch) if probe else bench.train(trials, sample=1)
+
+
+@command
+@click.option("--only", default="", help="Only the cases whose names hold this text.")
+def shapes(bench: Bench, only: str) -> Results:
+    """Training and inference on shapes that nothing was tuned to, in images a second."""
+
+    def train(peft: str = "lora", rank: int | None = None, batch: int = 8, **changes: Any) -> dict[str, Any]:
+        return replace(bench, **changes).train([Trial(peft, 1e-3, rank, batch=batch, epochs=ENDLESS)])
+
+    def infer(count: int, **changes: Any) -> dict[str, Any]:
+        return replace(bench, **changes).infer("lora", fp32=False, count=count)
+
+    cases: dict[str, Callable[[], dict[str, Any]]] = {
+        "train rank 1": lambda: train(rank=1),
+        "train rank 256": lambda: train(rank=256),
+        "train adaptformer rank 256": lambda: train("adaptformer", 256),
+        "train batch 1": lambda: train(batch=1),
+        "train batch 100, 112 px": lambda: train(batch=100, image_size=112),
+        "train 2 classes": lambda: train(classes=2),
+        "train 1,000 classes": lambda: train(classes=1000),
+        "train 28 px": lambda: train(image_size=28),
+        "train adaptformer 28 px": lambda: train("adaptformer", image_size=28),
+        "train 518 px, batch 2": lambda: train(image_size=518, batch=2),
+        "train clip, batch 4": lambda: train(backbone="clip", batch=4),
+        "train dinov2-l, batch 2": lambda: train(backbone="dinov2-l", batch=2),
+        "infer 1 image": lambda: infer(1),
+        "infer 28 px": lambda: infer(256, image_size=28),
+        "infer 518 px": lambda: infer(2, image_size=518),
+        "infer clip": lambda: infer(8, backbone="clip"),
+        "infer dinov2-l": lambda: infer(4, backbone="dinov2-l"),
+    }
+    return ((name, case()) for name, case in cases.items() if only in name)
+
+
+@command
+@click.option("--images", default=200, show_default=True)
+def commands(bench: Bench, images: int) -> Results:
+    """Every command as a whole process, beside a plain script or its imports alone."""
+    from bench.commands import measure
+
+    return measure(bench.weights, bench.image_size, images, bench.rounds)
+
+
+@command
+@click.option("--images", default=2000, show_default=True)
+def stages(bench: Bench, images: int) -> Results:
+    """Each stage of a cold sweep on the CPU, and its share outside the real work."""
+    from bench.stages import measure
+
+    return measure(images, bench.classes, backbones=bench.weights, image_size=bench.image_size)
 
 
 @command

@@ -24,9 +24,9 @@ CASES = {  # width, height, format, files
 }
 
 
-def photo(width: int, height: int, kind: str) -> bytes:
+def photo(width: int, height: int, kind: str, seed: int = 0) -> bytes:
     """Shapes at several scales under grain, so that the file is about as large as a photograph's."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     pixels = random.integers(0, 16, (height, width, 1), np.uint8)
     for cell, contrast in ((64, 180), (6, 60)):
         coarse = random.integers(0, contrast, (height // cell + 2, width // cell + 2, 3), np.uint8)
@@ -58,6 +58,13 @@ def write_case(root: Path, width: int, height: int, kind: str, count: int) -> No
     data = photo(width, height, kind)
     for number in range(count):
         (root / "class" / f"{number}.{kind}").write_bytes(data)
+
+
+def write_classes(root: Path, classes: int, count: int) -> None:
+    """`count` different photographs in all."""
+    for number in range(count):
+        (folder := root / str(number % classes)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.jpeg").write_bytes(photo(500, 375, "jpeg", number))
 
 
 def write_large_folder(root: Path, count: int) -> None:

@@ -35,10 +35,13 @@ class Bench:
     search: str
     rounds: int
 
+    @property
+    def weights(self) -> str:
+        return self.backbone if "@" in self.backbone else f"{self.backbone}@random"
+
     @cached_property
     def network(self) -> Network:
-        name = self.backbone if "@" in self.backbone else f"{self.backbone}@random"
-        return Network(backbones.load(name, self.image_size), self.runtime)
+        return Network(backbones.load(self.weights, self.image_size), self.runtime)
 
     def pixels(self, count: int) -> np.ndarray:
         size = self.network.arch.image_size
@@ -180,7 +183,7 @@ class Bench:
         sides = {"ours": Contender(ours, len(pixels)), "peer": fastest(make, runtime, self.search)}
         return race(sides, runtime, self.rounds)
 
-    def infer(self, peft: str, fp32: bool = True) -> dict[str, Any]:
+    def infer(self, peft: str, fp32: bool = True, count: int | None = None) -> dict[str, Any]:
         """Images a second. Ours reads uint8 from the host and returns features and logits to it."""
         gpu, tuner, rng = self.runtime.gpu, TUNERS[peft], torch.Generator().manual_seed(0)
         model = self.plain(Trial(peft, 0)).eval()
@@ -188,7 +191,7 @@ class Bench:
             if hasattr(layer, "merge"):
                 layer.merge()
                 model.set_submodule(name, layer.get_base_layer())
-        pixels = self.pixels(2 * WORTH_COMPILING if gpu else 56)
+        pixels = self.pixels(count or (2 * WORTH_COMPILING if gpu else 56))
 
         def peer_batch(setup: Setup) -> Contender:
             peer = Peer(model, setup, self.runtime)
@@ -200,7 +203,7 @@ class Bench:
 
             return Contender(lambda: peer.run(forward, x), setup.batch)
 
-        batches = (256, 128, 512) if gpu else (8, 4, 16, 32)
+        batches = (count,) if count else (256, 128, 512) if gpu else (8, 4, 16, 32)
         others = {"peer": fastest(peer_batch, self.runtime, self.search, batches)}
         if fp32:
             others["fp32"] = peer_batch(FP32._replace(batch=batches[0]))

@@ -1,0 +1,97 @@
+"""Each command as a whole process, beside a plain script that does the same or the floor under it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bench.reading import write_classes
+from vpet_fast.cache import Cache
+
+ENTRIES = 10_000
+_SOURCES = [str(Path(__file__).parents[1] / folder) for folder in (".", "kernels", "cli")]
+_TIMM = """
+import timm, torch
+model = timm.create_model("local-dir:run/export/timm", pretrained=True).eval()
+config = timm.data.resolve_model_data_config(model)
+"""
+_PREDICT = f"""{_TIMM}
+import csv, glob, PIL.Image
+transform, paths = timm.data.create_transform(**config), glob.glob("{{}}")
+with open("plain.csv", "w") as file, torch.inference_mode():
+    for some in (paths[i : i + 16] for i in range(0, len(paths), 16)):
+        pixels = torch.stack([transform(PIL.Image.open(path).convert("RGB")) for path in some])
+        csv.writer(file).writerows(zip(some, *(x.tolist() for x in model(pixels).softmax(1).max(1))))
+"""
+_ONNX = f'{_TIMM}torch.onnx.export(model, (torch.zeros(2, *config["input_size"]),), "plain.onnx")'
+_COPY = "import safetensors.torch as s; s.save_file(s.load_file('run/model.safetensors'), 'plain')"
+_DECODE = """
+import concurrent.futures, glob, PIL.Image
+with concurrent.futures.ThreadPoolExecutor() as threads:
+    list(threads.map(lambda path: PIL.Image.open(path).load(), glob.glob("photos/*/*")))
+"""
+_TABLE = """
+import pyarrow.csv, pyarrow.parquet
+pyarrow.csv.write_csv(pyarrow.parquet.ParquetFile("run/pseudo_labels.parquet").read(), "plain.csv")
+"""
+_LIST = "import pathlib; [path.stat() for path in pathlib.Path('cache').glob('entries/*/*')]"
+_IMPORT = "import timm"
+
+
+def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The fastest of `rounds` runs, in seconds."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        variables = {"PYTHONPATH": os.pathsep.join(_SOURCES), "VPET_CACHE": str(folder / "cache")}
+
+        def seconds(*arguments: str) -> float:
+            start = time.perf_counter()
+            done = subprocess.run(
+                [sys.executable, *arguments], cwd=folder, env=os.environ | variables, capture_output=True
+            )
+            assert done.returncode == 0, done.stderr.decode()
+            return round(time.perf_counter() - start, 2)
+
+        def case(title: str, command: str, plain: str) -> tuple[str, dict[str, Any]]:
+            turns = [
+                (seconds("-m", "vpet_cli", *command.split()), seconds("-c", plain)) for _ in range(rounds)
+            ]
+            ours, theirs = map(min, zip(*turns, strict=True))
+            return title, {"ours_seconds": ours, "plain_seconds": theirs}
+
+        write_classes(folder / "photos", 2, images)
+        data = f"--dataset photos --shots 1 --preset fast --backbones {backbone} --image-size {image_size}"
+        seconds("-m", "vpet_cli", *f"sweep {data} --out run".split())
+        yield case("--help", "--help", "import click")
+        yield case("doctor", "doctor", "import faiss, torch")
+        yield case("inspect", "inspect photos", _DECODE)
+        yield case("sweep --dry-run", "sweep --dataset sun397 --dry-run", _IMPORT)
+        yield case("benchmark --dry-run", "benchmark --dry-run", _IMPORT)
+        yield case("sweep, cached", f"sweep {data} --out run", _IMPORT)
+        _fill(Cache(folder / "cache"))
+        yield case(f"sweep, cached among {ENTRIES:,} entries", f"sweep {data} --out run", _IMPORT)
+        yield case("benchmark, cached", f"benchmark {data} --table 3 --method v-pet", _IMPORT)
+        yield case("analyze, cached", f"analyze entropy {data}", f"{_IMPORT}, matplotlib.figure")
+        for command in ("cache ls", "cache du", "cache prune"):
+            yield case(command, command, _LIST)
+        yield case("pseudo-labels", "pseudo-labels run --force", _TABLE)
+        yield case("export timm", "export run --format timm --force", _COPY)
+        yield case("export onnx", "export run --format onnx --force", _ONNX)
+        for title, ours, plain in (
+            ("predict, 1 image", "photos/0/0.jpeg", "photos/0/0.jpeg"),
+            (f"predict, {images:,} images", "photos", "photos/*/*"),
+        ):
+            yield case(title, f"predict run {ours} --out ours.csv --force", _PREDICT.format(plain))
+
+
+def _fill(cache: Cache) -> None:
+    """With copies of its smallest entry."""
+    entries = cache.listing()
+    smallest = min(entries, key=lambda entry: entry.bytes)
+    content = cache.path(smallest.kind, smallest.key).read_bytes()
+    for number in range(ENTRIES - len(entries)):
+        cache.path(smallest.kind, f"{number:032x}").write_bytes(content)
