@@ -19,7 +19,7 @@ from bench.timing import Contender
 from bench.workloads import SHORT_RUN, Bench
 from vpet_fast import spec
 from vpet_fast.cache import Cache
-from vpet_fast.data import Dataset, Images, describe_dataset
+from vpet_fast.data import Dataset, Images, open_dataset
 from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
 from vpet_fast.launch import open_launcher
 from vpet_fast.pipeline import stages
@@ -117,7 +117,7 @@ def measure(
 ) -> dict[str, Any]:
     settings = spec.resolve(preset=preset, backbones=names, image_size=bench.image_size)
     with tempfile.TemporaryDirectory() as folder:
-        data = describe_dataset(dataset, shots=shots, cache_dir=Path(folder))
+        data = open_dataset(dataset, download=False, shots=shots, cache_dir=Path(folder))
     result: dict[str, Any] = {
         "dataset": dataset,
         "shots": data.shots,

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vpet_fast import VPetError, spec
-from vpet_fast.data import BENCHMARK, describe_dataset, open_dataset
+from vpet_fast.data import BENCHMARK, open_dataset
 from vpet_fast.paper import plots, published
 from vpet_fast.paper.scope import BASELINES, Row, Scope, Setting
 from vpet_fast.paper.tables import Cell, Table, latex, markdown
@@ -130,7 +130,7 @@ def test_bad_choices(axes, message):
 @pytest.fixture(scope="module")
 def paper(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
-    data = {name: describe_dataset(name, cache_dir=folder) for name in BENCHMARK}
+    data = {name: open_dataset(name, download=False, cache_dir=folder) for name in BENCHMARK}
 
     def figure(setting, row, quantity="accuracy", within=None):
         return published.figure(within or scope(), Setting(*setting), data[setting[0]], row, quantity)

@@ -13,7 +13,8 @@ from sklearn.metrics import confusion_matrix, recall_score
 
 import vpet_fast
 from finished_runs import CLASSES, sweep, write_photos
-from vpet_fast import report
+from vpet_cli.sweep import _outcome
+from vpet_fast import report, results
 from vpet_fast.report import findings, pictures
 
 
@@ -142,6 +143,8 @@ def test_a_collapsed_model_is_called_out(run, monkeypatch, collapsed, verdict):
     page = parse(report.render(run.results, run.outcome, run.worker, None))
     assert (part(page, "collapse") is not None) == (collapsed == "final")
     assert part(page, "verdict").find("b").text == verdict
+    summary = run.results | results.summarise(run.outcome, run.worker)
+    assert summary["collapsed"] == ("collapsed" in _outcome(summary)) == (collapsed == "final")
 
 
 @pytest.mark.parametrize(

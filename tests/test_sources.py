@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from image_files import picture, png, put, resized
-from vpet_fast.data import BENCHMARK, describe_dataset, index, open_dataset, shards
+from vpet_fast.data import BENCHMARK, index, open_dataset, shards
 from vpet_fast.errors import VPetError
 
 # Image `key` has class `key % 4` in every source, so a label can be checked from the pixels alone.
@@ -92,7 +92,7 @@ def small_kitti(monkeypatch):
 
 @pytest.mark.parametrize("name", BENCHMARK)
 def test_a_description_has_the_published_sizes_and_no_pixels(tmp_path, name):
-    spec, data = BENCHMARK[name], describe_dataset(name, cache_dir=tmp_path)
+    spec, data = BENCHMARK[name], open_dataset(name, download=False, cache_dir=tmp_path)
     assert (len(data.pool), len(data.validation), len(data.test)) == (spec.train, spec.validation, spec.test)
     assert len(data.labeled) == spec.shots[0] * spec.classes
     assert spec.train == (spec.train + spec.validation) * 80 // 100  # what the cut of a hub copy gives
@@ -233,7 +233,7 @@ def test_a_download_is_all_or_nothing_and_then_works_offline(tmp_path, load):
         assert "VPetError: cannot get me/set" in message
         assert "--data-dir" in message
         with pytest.raises(VPetError, match="dry run does not download"):
-            describe_dataset("hf:me/set", shots=1, cache_dir=tmp_path / "cache")
+            open_dataset("hf:me/set", download=False, shots=1, cache_dir=tmp_path / "cache")
         server.refused = set()
         digest = load("hf:me/set", shots=1, data_dir=tmp_path).pool.digest
         assert download().stdout.strip() == f"{digest} ()"
@@ -241,4 +241,6 @@ def test_a_download_is_all_or_nothing_and_then_works_offline(tmp_path, load):
         server.shutdown()
         server.server_close()
     assert download().stdout.startswith(f"{digest} ('The last download")
-    assert_labels_match_pixels(describe_dataset("hf:me/set", shots=1, cache_dir=tmp_path / "cache"))
+    assert_labels_match_pixels(
+        open_dataset("hf:me/set", download=False, shots=1, cache_dir=tmp_path / "cache")
+    )

@@ -252,7 +252,7 @@ def test_the_default_recipe_takes_a_twentieth_of_the_papers_compute(dataset):
     [("paper", 50 * 5, 30 * 94, 3), ("released", 50 * 9, 30 * 114, 1)],
 )
 def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_steps, students):
-    data = vpet_fast.data.describe_dataset("dtd", shots=3, cache_dir=tmp_path)
+    data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
     study = Study(data, spec.resolve(preset=preset), "bf16", weights=False)
     jobs = {stage.title: stage.jobs for stage in stages(study, lambda job: None)}
     teachers = [job.trial for job in jobs["Teachers"] if job.trial.peft != "linear"]
@@ -278,6 +278,6 @@ def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_ste
     ],
 )
 def test_default_teachers_take_their_methods_own_rate_and_views(tmp_path, peft, changes, expected):
-    data = vpet_fast.data.describe_dataset("dtd", shots=3, cache_dir=tmp_path)
+    data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
     jobs = Study(data, spec.resolve(teachers=changes), "bf16", weights=False).teachers(("clip", peft))
     assert [(job.trial.lr, job.trial.augment, job.start is not None) for job in jobs] == expected

@@ -11,7 +11,7 @@ from typing import Any
 
 from vpet_fast import results, run_folder, spec
 from vpet_fast.cache import Cache
-from vpet_fast.data import describe_dataset, open_dataset
+from vpet_fast.data import open_dataset
 from vpet_fast.errors import VPetError
 from vpet_fast.launch import open_launcher
 from vpet_fast.pipeline import stages
@@ -45,9 +45,8 @@ def sweep(
     check_names(chosen)
     store = Cache(cache or spec.default_cache())
     with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
-        data = (describe_dataset if dry_run else open_dataset)(
-            dataset, shots=shots, seed=chosen.seed, data_dir=data_dir, cache_dir=store.root, max_pool=max_pool
-        )
+        asked: dict[str, Any] = {"shots": shots, "data_dir": data_dir and str(data_dir), "max_pool": max_pool}
+        data = open_dataset(dataset, seed=chosen.seed, cache_dir=store.root, download=not dry_run, **asked)
         study = Study(data, chosen, launcher.runtime.precision, weights=not dry_run)
         runner, procedure = Runner(launcher, progress), partial(stages, study)
         plan = results.describe(study)
@@ -65,12 +64,7 @@ def sweep(
         if outcome.final.diverged:
             raise VPetError(f"every trial of {plan['student']} diverged: lower the learning rates")
         summary = results.summarise(outcome, launcher.worker) | {
-            "repeat": {
-                "dataset": str(dataset),
-                "shots": shots,
-                "data_dir": data_dir and str(data_dir),
-                "max_pool": max_pool,
-            },
+            "repeat": {"dataset": str(dataset)} | asked,
             "device": launcher.runtime.description,
             "out": str(folder),
             "jobs": runner.counts,

@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from vpet_fast.diagnosis import versions
 from vpet_fast.jobs import Worker
 from vpet_fast.pipeline import Outcome, Search
+from vpet_fast.report import findings
 from vpet_fast.run_files import FORMAT
 from vpet_fast.spec import digest
 from vpet_fast.study import Family, Split, Study
@@ -59,7 +62,9 @@ def summarise(outcome: Outcome, worker: Worker) -> dict[str, Any]:
     if settings.method != "labeled-only":
         trials += _trials("student" if study.voters else "ssl", settings.student_family, outcome.final)
     tested = {} if study.data.test is None else outcome.models
+    guesses = findings.choices(study.outputs(outcome.final.winner, "validation").logits(worker)).label
     return summary | {
+        "collapsed": findings.collapse(np.bincount(guesses, minlength=len(study.data.classes))) is not None,
         "accuracy": {name: round(outcome.accuracy(model, worker), 4) for name, model in tested.items()},
         "trials": trials,
         "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],

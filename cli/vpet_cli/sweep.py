@@ -70,8 +70,10 @@ def _outcome(result: dict[str, Any]) -> str:
         (name, f"{value:.1f}", f"{value - accuracy['labeled-only']:+.1f}") for name, value in accuracy.items()
     ]
     scores = table(("Method", "Test accuracy %", "Against labeled-only"), rows)
+    warning = "The model may have collapsed: it puts most images in a few classes. See report.html.\n"
     return (
         f"{scores if rows else 'There are no test labels, so no accuracy.'}\n\n"
+        f"{warning if result['collapsed'] else ''}"
         f"Preset {result['preset']}: {jobs['computed']} jobs computed and {jobs['cached']} cached "
         f"in {duration(result['seconds'])}. The run is in {result['out']}"
     )

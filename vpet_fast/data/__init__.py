@@ -1,7 +1,7 @@
 """Data sets and image files. Only `augment`, which is not imported here, needs PyTorch."""
 
 from vpet_fast.data.benchmark import BENCHMARK, Benchmark
-from vpet_fast.data.catalog import describe_dataset, open_dataset
+from vpet_fast.data.catalog import open_dataset
 from vpet_fast.data.dataset import Dataset
 from vpet_fast.data.decode import MAX_PIXELS, Unreadable, load_image, read_images
 from vpet_fast.data.images import Images
@@ -17,7 +17,6 @@ __all__ = [
     "Images",
     "Inspection",
     "Unreadable",
-    "describe_dataset",
     "find_images",
     "inspect_dataset",
     "load_image",

@@ -29,33 +29,13 @@ def open_dataset(
     data_dir: StrPath | None = None,
     cache_dir: Path,
     max_pool: int | None = None,
+    download: bool = True,
 ) -> Dataset:
-    """Open a named data set, `hf:OWNER/NAME`, a folder or a CSV. Decodes no image."""
-    return _open(os.fspath(name_or_path), shots, seed, data_dir, Path(cache_dir), max_pool, download=True)
+    """Open a named data set, `hf:OWNER/NAME`, a folder or a CSV. Decodes no image.
 
-
-def describe_dataset(
-    name_or_path: StrPath,
-    *,
-    shots: int | None = None,
-    seed: int = 0,
-    data_dir: StrPath | None = None,
-    cache_dir: Path,
-    max_pool: int | None = None,
-) -> Dataset:
-    """`open_dataset` that never downloads: a benchmark set without `data_dir` is made of placeholders."""
-    return _open(os.fspath(name_or_path), shots, seed, data_dir, Path(cache_dir), max_pool, download=False)
-
-
-def _open(
-    name: str,
-    shots: int | None,
-    seed: int,
-    data_dir: StrPath | None,
-    cache_dir: Path,
-    max_pool: int | None,
-    download: bool,
-) -> Dataset:
+    Without `download` or `data_dir`, a benchmark set is made of placeholders, which serve only a plan.
+    """
+    name, cache_dir = os.fspath(name_or_path), Path(cache_dir)
     if name == "digits":
         return draw(_digits(), DIGITS_SHOTS if shots is None else shots, seed, max_pool)
     if name in BENCHMARK:

@@ -12,7 +12,7 @@ from typing import Any
 
 from vpet_fast import run_files, run_folder, spec
 from vpet_fast.cache import Cache
-from vpet_fast.data import Dataset, describe_dataset, open_dataset
+from vpet_fast.data import Dataset, open_dataset
 from vpet_fast.data.atomic import replacing
 from vpet_fast.diagnosis import versions
 from vpet_fast.errors import VPetError
@@ -81,10 +81,7 @@ def _run(
     store = Cache(cache or spec.default_cache())
     with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
         opener = functools.partial(
-            describe_dataset if dry_run else open_dataset,
-            data_dir=data_dir,
-            cache_dir=store.root,
-            max_pool=max_pool,
+            open_dataset, data_dir=data_dir, cache_dir=store.root, max_pool=max_pool, download=not dry_run
         )
         data = _open(views.values(), scope.seeds, opener)
         cells = ((setting, row) for view in views.values() for setting in view.settings for row in view.rows)

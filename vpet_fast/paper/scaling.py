@@ -40,7 +40,7 @@ class Scaling(View):
         self.backbones = scope.backbones or (
             BACKBONES if base.backbones == paper.backbones else base.backbones
         )
-        peft = scope.peft or (PEFT if base.peft == paper.peft else base.peft)
+        peft = scope.peft or (PEFT if base.peft == PRESETS[base.preset].peft else base.peft)
         self.student = self.backbones[0], peft[0]
         axes = {
             "PEFT methods": [(self.backbones[0], name) for name in peft],
