@@ -27,7 +27,10 @@ with open("plain.csv", "w") as file, torch.inference_mode():
         pixels = torch.stack([transform(PIL.Image.open(path).convert("RGB")) for path in some])
         csv.writer(file).writerows(zip(some, *(x.tolist() for x in model(pixels).softmax(1).max(1))))
 """
-_ONNX = f'{_TIMM}torch.onnx.export(model, (torch.zeros(2, *config["input_size"]),), "plain.onnx")'
+_ONNX = f"""{_TIMM}
+pixels = torch.zeros(2, *config["input_size"])
+torch.onnx.export(model, (pixels,), "plain.onnx", dynamic_shapes=[{{0: "batch"}}])
+"""
 _COPY = "import safetensors.torch as s; s.save_file(s.load_file('run/model.safetensors'), 'plain')"
 _DECODE = """
 import concurrent.futures, glob, PIL.Image

@@ -20,6 +20,7 @@ from bench.faults import small_disk
 from vpet_cli.cache import KINDS
 from vpet_cli.main import main
 from vpet_fast import cache as module
+from vpet_fast import entry_file
 from vpet_fast.cache import Cache
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Job
@@ -114,9 +115,9 @@ def test_damage_in_place_is_caught_by_a_process_that_has_read_the_entry(cache):
 def test_a_newer_format_is_refused_by_name_and_kept(cache):
     path = put(cache)
     with h5py.File(path, "r+") as stored:
-        stored.attrs["format"] = module.FORMAT + 1
+        stored.attrs["format"] = entry_file.FORMAT + 1
         del stored["manifest"]
-    with pytest.raises(VPetError, match=f"{path} has format {module.FORMAT + 1}"):
+    with pytest.raises(VPetError, match=f"{path} has format {entry_file.FORMAT + 1}"):
         get(cache)
     assert path.exists()
 
@@ -163,11 +164,11 @@ def test_ctrl_c_inside_hdf5_waits_until_it_is_through(cache, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return write(file, data)
 
-    write, before = module._Scratch.write, signal.signal(signal.SIGINT, signal.default_int_handler)
+    write, before = entry_file._Scratch.write, signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt), cache.write("outputs", "a") as entry:
         entry.add("x", VALUES)
-        monkeypatch.setattr(module._Scratch, "write", interrupted)
-    monkeypatch.setattr(module._Scratch, "write", write)
+        monkeypatch.setattr(entry_file._Scratch, "write", interrupted)
+    monkeypatch.setattr(entry_file._Scratch, "write", write)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert files(cache) == [] and put(cache) and np.array_equal(get(cache), VALUES)
 

@@ -76,8 +76,10 @@ def test_attention_is_right_where_exponentials_overflow_or_vanish(score, class_o
     assert_close(ours, expected, check_dtype=False, atol=5e-4, rtol=1e-3)
 
 
-def test_bf16_attention_errs_no_more_than_the_plain_formula():
-    qkv = (1.5 * normal(3, 37, 3 * 2 * 64)).bfloat16()
+@pytest.mark.parametrize(("dtype", "score"), [(torch.bfloat16, 0), (torch.float16, 0), (torch.float16, -20)])
+def test_16_bit_attention_errs_no_more_than_the_plain_formula(dtype, score):
+    qkv = (1.5 * normal(3, 37, 3 * 2 * 64)).to(dtype)
+    qkv[..., 0], qkv[..., 128] = 8, score
 
     def plain(qkv):
         q, k, v = qkv.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
@@ -100,3 +102,13 @@ def test_class_attention_equals_making_every_key_and_value(own_weight, own_bias)
 
     ours = with_gradients(lambda x, *layer: class_attention(x, Linear(*layer), 4), x, weight, *biases)
     assert_close(ours, with_gradients(whole, x, weight, *biases))
+
+
+def test_many_scores_are_made_again_instead_of_kept(monkeypatch):
+    qkv, kept = normal(3, 50, 3 * 2 * 4), []
+    monkeypatch.setattr("vpet_kernels.attention.KEPT_SCORES", 3 * 2 * 50**2 - 1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        attention(qkv.clone().requires_grad_(), 2, False)
+    assert sum(kept) <= qkv.numel()
+    ours = with_gradients(lambda x: attention(x, 2, False), qkv)
+    assert_close(ours, with_gradients(lambda x: exact_attention(x, 2), qkv))

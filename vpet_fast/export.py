@@ -93,6 +93,7 @@ def _onnx_obstacle(model: StoredModel) -> str | None:
 
 def _write_onnx(stored: StoredModel, path: Path) -> None:
     """The engine's own forward pass, traced."""
+    from onnxscript import optimizer
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     model = Model(Network(stored.backbone, Runtime.on("cpu", "fp32")), stored.tuner, stored.params)
@@ -114,8 +115,11 @@ def _write_onnx(stored: StoredModel, path: Path) -> None:
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=_OPSET,
             verbose=False,
+            optimize=False,  # its rewrites take a third of the time, and a runtime makes its own
         )
     assert program is not None
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of this computer
     # The graph scales and normalises its input itself.
     steps = {name: value for name, value in stored.preprocessing.items() if name not in ("mean", "std")}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from vpet_fast.cache import Entry
+from vpet_fast.entry_file import Entry
 from vpet_fast.jobs import Job
 from vpet_fast.launch import Launcher
 

@@ -1,13 +1,18 @@
 """Self-attention over short sequences."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from vpet_kernels.dispatch import may_branch
 from vpet_kernels.linear import Linear, linear
+
+# Scores grow with the square of the tokens. Beyond this many, a CPU's backward pass makes them again.
+KEPT_SCORES = 2**27
 
 
 def _scores(q: Tensor, k: Tensor) -> Tensor:
@@ -23,9 +28,12 @@ class _ByProducts(torch.autograd.Function):
         # Subtracting each row's largest score is a third of a softmax, and few heads need it.
         p = _scores(q, k).exp_()
         total = p.sum(-1, keepdim=True)
-        extreme = ~(total.log().abs() < 80).all(1)[:, 0]
         p.div_(total)
-        if extreme.any():
+        # A total within this limit has not overflowed, and is too large to miss any terms that vanished.
+        kind = torch.finfo(p.dtype)
+        limit = math.log(kind.eps / kind.tiny / p.shape[-1])
+        if not (size := total.log_().abs_()).max().item() < limit:
+            extreme = ~(size < limit).all(1)[:, 0]
             p[extreme] = _scores(q[extreme], k[extreme]).softmax(-1)
         ctx.save_for_backward(q, k, v, p)
         return (p @ v).unflatten(0, (len(packed), -1))
@@ -46,13 +54,16 @@ class _ByProducts(torch.autograd.Function):
 def attention(qkv: Tensor, heads: int, class_only: bool) -> Tensor:
     """Packed [B, N, 3D] -> [B, N, D], or [B, 1, D] if only the class token asks."""
     packed = qkv.unflatten(-1, (3, heads, -1))  # [B, N, 3, H, d]
-    q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
-    if class_only:  # plain products: cuDNN has been reported to give NaN gradients for a single query
-        out = ((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
-    elif may_branch(qkv):
+    if class_only or not may_branch(qkv):
+        q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
+        if class_only:  # plain products: cuDNN has been reported to give NaN gradients for a single query
+            out = ((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+        else:
+            out = F.scaled_dot_product_attention(q, k, v)
+    elif len(qkv) * heads * qkv.shape[1] ** 2 <= KEPT_SCORES:
         out = _ByProducts.apply(packed)
     else:
-        out = F.scaled_dot_product_attention(q, k, v)
+        out = torch.cat([checkpoint(_ByProducts.apply, one, use_reentrant=False) for one in packed.split(1)])
     return out.transpose(1, 2).flatten(2)
 
 

@@ -26,14 +26,15 @@ def _integer_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
     laid_out = torch.ops.onednn.qlinear_prepack(
         (weight / steps[:, None]).round().to(torch.int8).contiguous(), [_ROWS, weight.shape[1]]
     )
-    offsets, middle = torch.zeros(len(weight), dtype=torch.int64), weight.new_full(weight.shape[1:], 192)
+    offsets = torch.zeros(len(weight), dtype=torch.int64)
+    middle, levels = weight.new_full(weight.shape[1:], 192), weight.new_tensor(_LEVELS)
 
     def product(x: Tensor) -> Tensor:
         # Magnitudes are ordered as their bits are, and integers compare eight times as fast.
         scratch = x.abs()
         largest = scratch.view(torch.int16).amax(-1, keepdim=True).view(x.dtype).clamp_(min=1e-30)
         # From 128 to 255 a bf16 is a whole number, 128 plus its low byte. So one pass scales and rounds.
-        codes = torch.addcmul(middle, x, _LEVELS / largest, out=scratch).view(torch.int16).to(torch.uint8)
+        codes = torch.addcmul(middle, x, levels / largest, out=scratch).view(torch.int16).to(torch.uint8)
         y = torch.ops.onednn.qlinear_pointwise(
             codes, 1 / _LEVELS, 192 - 128, laid_out, steps, offsets, None, 1.0, 0, x.dtype, "none", [], ""
         )

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from vpet_fast.backbones import Reference
-from vpet_fast.cache import Cache, Entry
+from vpet_fast.cache import Cache
 from vpet_fast.engine import Network, Runtime
+from vpet_fast.entry_file import Entry
 from vpet_fast.errors import VPetError
 from vpet_fast.spec import digest, set_fields
 
@@ -30,7 +31,7 @@ class Job:
     @property
     def needs(self) -> list["Job"]:
         """The jobs among its fields."""
-        values = (item for v in self._fields().values() for item in (v if isinstance(v, tuple) else [v]))
+        values = (item for v in set_fields(self).values() for item in (v if isinstance(v, tuple) else [v]))
         return [value for value in values if isinstance(value, Job)]
 
     @property

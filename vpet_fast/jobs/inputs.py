@@ -13,7 +13,7 @@ from vpet_fast.engine import Model
 from vpet_fast.jobs.base import Job, Worker
 from vpet_fast.tuners import TUNERS
 
-_CHUNK = 256
+_CHUNK = 16  # images; few, so that the decoders still have work while these are written
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from vpet_fast import backbones
-from vpet_fast.cache import Entry
 from vpet_fast.data import Dataset
+from vpet_fast.entry_file import Entry
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Job, Train
 from vpet_fast.launch import Launcher
