@@ -1,11 +1,12 @@
 """Matrix products over a stack of trials, with weights that are shared or each trial's own."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vpet_kernels.dispatch import may_branch
 from vpet_kernels.packed import Packed
 
 
@@ -15,12 +16,33 @@ class Linear(NamedTuple):
     packed: Packed | None = None  # of a frozen weight, from `pack`
 
 
+class _OneByOne(torch.autograd.Function):
+    """x weight^T for heads on a CPU. A batched product's last bits would depend on the size of the stack."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _products(weight, x.mT).mT.contiguous()  # the faster way round for few rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, weight = ctx.saved_tensors
+        return _products(grad, weight) if ctx.needs_input_grad[0] else None, _products(grad.mT, x)
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    out = left.new_empty(*left.shape[:2], right.shape[2])
+    for t in range(len(out)):
+        torch.mm(left[t], right[t], out=out[t])
+    return out
+
+
 def linear(x: Tensor, layer: Linear) -> Tensor:
     """[T, ..., I] -> [T, ..., O]."""
     weight, bias, packed = layer
-    if x.is_cpu and len(x) > 1 and x.ndim == weight.ndim == 3 and bias is not None and bias.ndim == 2:
-        # Probes go one by one: a batched product's last bits would depend on the size of the stack.
-        return torch.stack(list(map(F.linear, x, weight, bias)))
+    if x.dtype == torch.float32 and x.ndim == weight.ndim == 3 and may_branch(x):
+        y = _OneByOne.apply(x, weight)
+        return y if bias is None else y + per_trial(bias, 3)
     if len(x) == 1:  # a stack of one needs no batched product and no separate pass for its bias
         weight = weight.squeeze(0) if weight.ndim == 3 else weight
         bias = bias.squeeze(0) if bias is not None and bias.ndim == 2 else bias

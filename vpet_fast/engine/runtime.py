@@ -70,7 +70,8 @@ class Runtime:
     def description(self) -> str:
         if self.gpu:
             return f"{torch.cuda.get_device_name(self.device)}, {self.precision}"
-        return f"CPU, {torch.get_num_threads()} threads, {self.precision}"
+        threads = torch.get_num_threads()
+        return f"CPU, {threads} thread{'s' * (threads > 1)}, {self.precision}"
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _compile(function) if self.compiled else function
