@@ -144,13 +144,15 @@ def latex(table: Table) -> str:
         return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(_LATEX))
 
     header, *rows = (" & ".join(line) + r" \\" for line in table.lines(escape, r"\textbf{%s}"))
+    number, _, subject = table.title.partition(": ")  # LaTeX gives a table a number of its own
+    caption = f"{subject[:1].upper()}{subject[1:]} ({number})" if subject else number
     groups = [labels[:-1] for labels, _ in table.rows]
     ruled = (r"\midrule " * (r == 0 or groups[r] != groups[r - 1]) + row for r, row in enumerate(rows))
     return "\n".join(
         [
             r"% \usepackage{adjustbox,booktabs}",
             r"\begin{table*}",
-            rf"\caption{{{escape(table.title)}}}",
+            rf"\caption{{{escape(caption)}}}",
             r"\centering\begin{adjustbox}{max width=\linewidth,max totalheight=0.75\textheight}",
             rf"\begin{{tabular}}{{{'l' * len(table.keys)}{'r' * len(table.columns)}}}",
             rf"\toprule {header}",
