@@ -21,11 +21,15 @@ config = timm.data.resolve_model_data_config(model)
 """
 _PREDICT = f"""{_TIMM}
 import csv, glob, PIL.Image
-transform, paths = timm.data.create_transform(**config), glob.glob("{{}}")
+transform, paths = timm.data.create_transform(**config), glob.glob("{{0}}")
 with open("plain.csv", "w") as file, torch.inference_mode():
-    for some in (paths[i : i + 16] for i in range(0, len(paths), 16)):
+    for some in (paths[i : i + {{1}}] for i in range(0, len(paths), {{1}})):
         pixels = torch.stack([transform(PIL.Image.open(path).convert("RGB")) for path in some])
         csv.writer(file).writerows(zip(some, *(x.tolist() for x in model(pixels).softmax(1).max(1))))
+"""
+_SINGLY = """
+import glob, vpet_fast
+list(map(vpet_fast.load("run").predict, glob.glob("photos/*/[1-4]?.*")))
 """
 _ONNX = f"""{_TIMM}
 pixels = torch.zeros(2, *config["input_size"])
@@ -59,12 +63,10 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
             assert done.returncode == 0, done.stderr.decode()
             return round(time.perf_counter() - start, 2)
 
-        def case(title: str, command: str, plain: str) -> tuple[str, dict[str, Any]]:
-            turns = [
-                (seconds("-m", "vpet_cli", *command.split()), seconds("-c", plain)) for _ in range(rounds)
-            ]
-            ours, theirs = map(min, zip(*turns, strict=True))
-            return title, {"ours_seconds": ours, "plain_seconds": theirs}
+        def case(title: str, command: str, plain: str, script: bool = False) -> tuple[str, dict[str, Any]]:
+            ours = ("-c", command) if script else ("-m", "vpet_cli", *command.split())
+            turns = zip(*((seconds(*ours), seconds("-c", plain)) for _ in range(rounds)), strict=True)
+            return title, dict(zip(("ours_seconds", "plain_seconds"), map(min, turns), strict=True))
 
         write_classes(folder / "photos", 2, images)
         data = f"--dataset photos --shots 1 --preset fast --backbones {backbone} --image-size {image_size}"
@@ -88,7 +90,10 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
             ("predict, 1 image", "photos/0/0.jpeg", "photos/0/0.jpeg"),
             (f"predict, {images:,} images", "photos", "photos/*/*"),
         ):
-            yield case(title, f"predict run {ours} --out ours.csv --force", _PREDICT.format(plain))
+            yield case(title, f"predict run {ours} --out ours.csv --force", _PREDICT.format(plain, 16))
+        yield case(
+            "vpet_fast.load, then 40 images singly", _SINGLY, _PREDICT.format("photos/*/[1-4]?.*", 1), True
+        )
 
 
 def _fill(cache: Cache) -> None:

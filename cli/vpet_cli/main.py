@@ -1,5 +1,7 @@
 """The `vpet-fast` command. Each subcommand imports the library only when it runs, so `--help` is instant."""
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -32,3 +34,6 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """A classifier from a few labelled images and many unlabelled ones."""
+    # Searching PyTorch's objects for cycles again and again, and at exit, is a quarter of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
