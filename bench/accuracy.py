@@ -34,7 +34,6 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no-smoothing": {"smoothing": False},
     "no-balance": {"balance": 0.0},
     "no-warm-start": {"warm_start": False},
-    "no-head-start": {"head_start": False},
     "head-alone": {"students": {"budget": 1e-9, "lr": 1e-12}},  # one step that changes nothing
 }
 Row = dict[str, Any]

@@ -86,7 +86,8 @@ def fastest(
         try:
             with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
                 contender = make(setup).warm(runtime)
-            seconds = min(contender.seconds, contender.time(runtime, max(1, round(0.2 / contender.seconds))))
+            # The best of several, since the first set-up also pays for growing the heap.
+            seconds = min(contender.time(runtime, max(1, round(0.1 / contender.seconds))) for _ in range(3))
         except RuntimeError as error:  # such as a back end without a kernel for these shapes
             tried[setup] = f"failed: {str(error).strip().splitlines()[0][:80]}"
             return
