@@ -56,7 +56,7 @@ class Packed:
     @cached_property
     def backward(self) -> Callable[[Tensor], Tensor]:
         """In bf16 the forward pass has already blurred the gradient by more than integers do."""
-        integers = self.weight.dtype == torch.bfloat16 and torch.cpu._is_vnni_supported()
+        integers = self.weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
         return (_integer_product if integers else _product)(self.weight.T)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
