@@ -54,12 +54,11 @@ class _ByProducts(torch.autograd.Function):
 def attention(qkv: Tensor, heads: int, class_only: bool) -> Tensor:
     """Packed [B, N, 3D] -> [B, N, D], or [B, 1, D] if only the class token asks."""
     packed = qkv.unflatten(-1, (3, heads, -1))  # [B, N, 3, H, d]
-    if class_only or not may_branch(qkv):
-        q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
-        if class_only:  # plain products: cuDNN has been reported to give NaN gradients for a single query
-            out = ((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
-        else:
-            out = F.scaled_dot_product_attention(q, k, v)
+    q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
+    if class_only:  # plain products: cuDNN has been reported to give NaN gradients for a single query
+        out = ((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+    elif not may_branch(qkv):
+        out = F.scaled_dot_product_attention(q, k, v)
     elif len(qkv) * heads * qkv.shape[1] ** 2 <= KEPT_SCORES:
         out = _ByProducts.apply(packed)
     else:
