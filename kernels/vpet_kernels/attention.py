@@ -1,68 +1,101 @@
 """Self-attention over short sequences."""
 
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from vpet_kernels.dispatch import may_branch
 from vpet_kernels.linear import Linear, linear
 
 # Scores grow with the square of the tokens. Beyond this many, a CPU's backward pass makes them again.
 KEPT_SCORES = 2**27
+CACHED_SCORES = 2**19  # that one thread works on at a time
 
 
-def _scores(q: Tensor, k: Tensor) -> Tensor:
-    return torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5)
+def _groups(images: int, heads: int, tokens: int) -> list[tuple[slice, slice]]:
+    """Equal parts of the images and the heads whose scores stay in cache: a single head where possible."""
+
+    def parts(count: int, wanted: float) -> list[slice]:
+        size = math.ceil(count / max(1, round(count / wanted)))
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    fit = CACHED_SCORES * torch.get_num_threads() / tokens**2
+    return list(itertools.product(parts(images, fit), parts(heads, fit / images)))
+
+
+def _scores(q: Tensor, k: Tensor, scale: float = 1) -> Tensor:
+    return torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale * q.shape[-1] ** -0.5)
+
+
+def _weights(q: Tensor, k: Tensor) -> Tensor:
+    """The softmax of the scores. Subtracting each row's largest is a third of it, and few heads need that."""
+    p = _scores(q, k, math.log2(math.e)).exp2_()
+    total = p.sum(-1, keepdim=True)
+    p.div_(total)
+    # A total within this limit has not overflowed, and is too large to miss any terms that vanished.
+    kind = torch.finfo(p.dtype)
+    limit = math.log(kind.eps / kind.tiny / p.shape[-1])
+    if not (size := total.log_().abs_()).max().item() < limit:
+        extreme = ~(size < limit).all(1)[:, 0]
+        p[extreme] = _scores(q[extreme], k[extreme]).softmax(-1)
+    return p
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """[B x H, ...] factors -> [B, H, N, d]. oneDNN writes a single image or head straight to its place."""
+    if 1 in out.shape[:2] and out.dtype == torch.bfloat16:
+        torch.bmm(left, right, out=out.flatten(0, 1))
+    else:
+        out.copy_(torch.bmm(left, right).view(out.shape))
 
 
 class _ByProducts(torch.autograd.Function):
-    """[B, N, 3, H, d] -> [B, H, N, d] on a CPU, whose fused kernel takes 2.5 times as long."""
+    """[B, N, 3, H, d] -> [B, N, H, d] on a CPU, whose fused kernel takes three times as long."""
 
     @staticmethod
     def forward(ctx: Any, packed: Tensor) -> Tensor:
-        q, k, v = packed.permute(2, 0, 3, 1, 4).contiguous().flatten(1, 2)
-        # Subtracting each row's largest score is a third of a softmax, and few heads need it.
-        p = _scores(q, k).exp_()
-        total = p.sum(-1, keepdim=True)
-        p.div_(total)
-        # A total within this limit has not overflowed, and is too large to miss any terms that vanished.
-        kind = torch.finfo(p.dtype)
-        limit = math.log(kind.eps / kind.tiny / p.shape[-1])
-        if not (size := total.log_().abs_()).max().item() < limit:
-            extreme = ~(size < limit).all(1)[:, 0]
-            p[extreme] = _scores(q[extreme], k[extreme]).softmax(-1)
-        ctx.save_for_backward(q, k, v, p)
-        return (p @ v).unflatten(0, (len(packed), -1))
+        images, tokens, _, heads, width = packed.shape
+        out, saved = packed.new_empty(images, tokens, heads, width), []
+        sources, targets = packed.permute(2, 0, 3, 1, 4), out.transpose(1, 2)
+        ctx.groups = _groups(images, heads, tokens)
+        for group in ctx.groups:
+            q, k, v = sources[:, *group].contiguous().flatten(1, 2)
+            p = _weights(q, k)
+            _multiply(p, v, targets[group])
+            if packed.requires_grad:
+                saved += q, k, v, p if images * heads * tokens**2 <= KEPT_SCORES else None
+        ctx.save_for_backward(*saved)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        q, k, v, p = ctx.saved_tensors
-        flat = grad.flatten(0, 1)
-        d_scores = torch._softmax_backward_data(_scores(flat, v), p, -1, p.dtype)
-        d_packed = grad.new_empty(len(grad), grad.shape[2], 3, grad.shape[1], grad.shape[3])
-        for part, (left, right) in zip(
-            d_packed.permute(2, 0, 3, 1, 4), ((d_scores, k), (d_scores.mT, q), (p.mT, flat)), strict=True
-        ):
-            part.copy_((left @ right).view(grad.shape))
+        d_packed, saved = grad.new_empty(*grad.shape[:2], 3, *grad.shape[2:]), iter(ctx.saved_tensors)
+        sources, targets = grad.transpose(1, 2), d_packed.permute(2, 0, 3, 1, 4)
+        for group in ctx.groups:
+            q, k, v, p = itertools.islice(saved, 4)
+            p = _weights(q, k) if p is None else p
+            d_out, (d_q, d_k, d_v) = sources[group].contiguous().flatten(0, 1), targets[:, *group]
+            d_scores = torch._softmax_backward_data(_scores(d_out, v), p, -1, p.dtype)
+            _multiply(p.mT, d_out, d_v)
+            _multiply(d_scores, k, d_q)
+            _multiply(d_scores.mT, q, d_k)
         return d_packed
 
 
 def attention(qkv: Tensor, heads: int, class_only: bool) -> Tensor:
     """Packed [B, N, 3D] -> [B, N, D], or [B, 1, D] if only the class token asks."""
     packed = qkv.unflatten(-1, (3, heads, -1))  # [B, N, 3, H, d]
+    if may_branch(qkv) and not class_only:
+        return _ByProducts.apply(packed).flatten(2)
     q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
     if class_only:  # plain products: cuDNN has been reported to give NaN gradients for a single query
         out = ((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
-    elif not may_branch(qkv):
-        out = F.scaled_dot_product_attention(q, k, v)
-    elif len(qkv) * heads * qkv.shape[1] ** 2 <= KEPT_SCORES:
-        out = _ByProducts.apply(packed)
     else:
-        out = torch.cat([checkpoint(_ByProducts.apply, one, use_reentrant=False) for one in packed.split(1)])
+        out = F.scaled_dot_product_attention(q, k, v)
     return out.transpose(1, 2).flatten(2)
 
 
