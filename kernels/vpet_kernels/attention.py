@@ -13,27 +13,29 @@ from vpet_kernels.linear import Linear, linear
 
 # Scores grow with the square of the tokens. Beyond this many, a CPU's backward pass makes them again.
 KEPT_SCORES = 2**27
-CACHED_SCORES = 2**19  # that one thread works on at a time
+CACHED_SCORES = 3 * 2**18  # the most that one thread works on at a time
 
 
 def _groups(images: int, heads: int, tokens: int) -> list[tuple[slice, slice]]:
     """Equal parts of the images and the heads whose scores stay in cache: a single head where possible."""
 
-    def parts(count: int, wanted: float) -> list[slice]:
-        size = math.ceil(count / max(1, round(count / wanted)))
+    def parts(count: int, most: int) -> list[slice]:
+        size = math.ceil(count / math.ceil(count / max(1, most)))
         return [slice(start, start + size) for start in range(0, count, size)]
 
-    fit = CACHED_SCORES * torch.get_num_threads() / tokens**2
-    return list(itertools.product(parts(images, fit), parts(heads, fit / images)))
+    fit = CACHED_SCORES * torch.get_num_threads() // tokens**2
+    return list(itertools.product(parts(images, fit), parts(heads, fit // images)))
 
 
-def _scores(q: Tensor, k: Tensor, scale: float = 1) -> Tensor:
-    return torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=scale * q.shape[-1] ** -0.5)
+def _scores(q: Tensor, k: Tensor, scratch: Tensor, scale: float = 1) -> Tensor:
+    """Written over `scratch`, which the last group has left in cache."""
+    out = scratch.resize_(len(q), q.shape[1], k.shape[1])
+    return out.baddbmm_(q, k.mT, beta=0, alpha=scale * q.shape[-1] ** -0.5)
 
 
-def _weights(q: Tensor, k: Tensor) -> Tensor:
+def _weights(q: Tensor, k: Tensor, scratch: Tensor) -> Tensor:
     """The softmax of the scores. Subtracting each row's largest is a third of it, and few heads need that."""
-    p = _scores(q, k, math.log2(math.e)).exp2_()
+    p = _scores(q, k, scratch, math.log2(math.e)).exp2()
     total = p.sum(-1, keepdim=True)
     p.div_(total)
     # A total within this limit has not overflowed, and is too large to miss any terms that vanished.
@@ -41,7 +43,7 @@ def _weights(q: Tensor, k: Tensor) -> Tensor:
     limit = math.log(kind.eps / kind.tiny / p.shape[-1])
     if not (size := total.log_().abs_()).max().item() < limit:
         extreme = ~(size < limit).all(1)[:, 0]
-        p[extreme] = _scores(q[extreme], k[extreme]).softmax(-1)
+        p[extreme] = _scores(q[extreme], k[extreme], scratch).softmax(-1)
     return p
 
 
@@ -61,10 +63,10 @@ class _ByProducts(torch.autograd.Function):
         images, tokens, _, heads, width = packed.shape
         out, saved = packed.new_empty(images, tokens, heads, width), []
         sources, targets = packed.permute(2, 0, 3, 1, 4), out.transpose(1, 2)
-        ctx.groups = _groups(images, heads, tokens)
+        ctx.groups, scratch = _groups(images, heads, tokens), packed.new_empty(0)
         for group in ctx.groups:
             q, k, v = sources[:, *group].contiguous().flatten(1, 2)
-            p = _weights(q, k)
+            p = _weights(q, k, scratch)
             _multiply(p, v, targets[group])
             if packed.requires_grad:
                 saved += q, k, v, p if images * heads * tokens**2 <= KEPT_SCORES else None
@@ -75,11 +77,13 @@ class _ByProducts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         d_packed, saved = grad.new_empty(*grad.shape[:2], 3, *grad.shape[2:]), iter(ctx.saved_tensors)
         sources, targets = grad.transpose(1, 2), d_packed.permute(2, 0, 3, 1, 4)
+        scratch = grad.new_empty(0)
         for group in ctx.groups:
             q, k, v, p = itertools.islice(saved, 4)
-            p = _weights(q, k) if p is None else p
+            p = _weights(q, k, scratch) if p is None else p
             d_out, (d_q, d_k, d_v) = sources[group].contiguous().flatten(0, 1), targets[:, *group]
-            d_scores = torch._softmax_backward_data(_scores(d_out, v), p, -1, p.dtype)
+            d_scores = _scores(d_out, v, scratch)
+            torch._softmax_backward_data(d_scores, p, -1, p.dtype, grad_input=d_scores)
             _multiply(p.mT, d_out, d_v)
             _multiply(d_scores, k, d_q)
             _multiply(d_scores.mT, q, d_k)
