@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vpet_kernels.rounding import Rounded, round_compiled, round_eagerly
+
 _ROWS = 4096  # of a typical input; a hint for the layout
-_LEVELS = 63  # on each side of zero, of a gradient
 
 
 def _product(weight: Tensor) -> Callable[..., Tensor]:
@@ -20,31 +21,39 @@ def _product(weight: Tensor) -> Callable[..., Tensor]:
     return lambda x, bias=None: torch.ops.mkldnn._linear_pointwise(x, laid_out, bias, "none", [], "")
 
 
-def _integer_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """bf16 x -> about x weight^T, in 8-bit integers at twice bf16's rate. Each row has its own scale."""
+def _integer_product(weight: Tensor) -> Callable[[Rounded], Tensor]:
+    """x -> about x weight^T / x.largest, in 8-bit integers at twice bf16's rate."""
     steps = (weight.float().abs().amax(1) / 127).clamp(min=1e-30)
     laid_out = torch.ops.onednn.qlinear_prepack(
         (weight / steps[:, None]).round().to(torch.int8).contiguous(), [_ROWS, weight.shape[1]]
     )
     offsets = torch.zeros(len(weight), dtype=torch.int64)
-    middle, levels = weight.new_full(weight.shape[1:], 192), weight.new_tensor(_LEVELS)
+    return lambda x: torch.ops.onednn.qlinear_pointwise(
+        x.codes,
+        1 / x.levels,
+        x.levels + 1,
+        laid_out,
+        steps,
+        offsets,
+        None,
+        1.0,
+        0,
+        weight.dtype,
+        "none",
+        [],
+        "",
+    )
 
-    def product(x: Tensor) -> Tensor:
-        # Magnitudes are ordered as their bits are, and integers compare eight times as fast.
-        scratch = x.abs()
-        largest = scratch.view(torch.int16).amax(-1, keepdim=True).view(x.dtype).clamp_(min=1e-30)
-        # From 128 to 255 a bf16 is a whole number, 128 plus its low byte. So one pass scales and rounds.
-        codes = torch.addcmul(middle, x, levels / largest, out=scratch).view(torch.int16).to(torch.uint8)
-        y = torch.ops.onednn.qlinear_pointwise(
-            codes, 1 / _LEVELS, 192 - 128, laid_out, steps, offsets, None, 1.0, 0, x.dtype, "none", [], ""
-        )
-        return y.mul_(largest)
 
-    return product
+def in_integers(dtype: torch.dtype) -> bool:
+    """Whether gradients take that way. In bf16 the forward pass has blurred them by more than integers do."""
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
 class Packed:
     """Each layout is made when first needed, so inference pays for no backward pass."""
+
+    compiled = False
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
@@ -54,10 +63,25 @@ class Packed:
         return _product(self.weight)
 
     @cached_property
-    def backward(self) -> Callable[[Tensor], Tensor]:
-        """In bf16 the forward pass has already blurred the gradient by more than integers do."""
-        integers = self.weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-        return (_integer_product if integers else _product)(self.weight.T)
+    def integers(self) -> Callable[[Rounded], Tensor]:
+        return _integer_product(self.weight.T)
+
+    @cached_property
+    def _transposed(self) -> Callable[..., Tensor]:
+        return _product(self.weight.T)
+
+    @cached_property
+    def fused(self) -> "Packed":
+        """The same layer, with its gradient rounded by compiled code. Only if `in_integers`."""
+        twin = Packed(self.weight)
+        vars(twin).update(compiled=True, forward=self.forward, integers=self.integers)
+        return twin
+
+    def backward(self, grad: Tensor) -> Tensor:
+        if not in_integers(grad.dtype):
+            return self._transposed(grad)
+        rounded = (round_compiled if self.compiled else round_eagerly)(grad.flatten(0, -2))
+        return self.integers(rounded).mul_(rounded.largest).unflatten(0, grad.shape[:-1])
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return _Product.apply(x.contiguous(), bias, self)

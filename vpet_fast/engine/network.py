@@ -11,6 +11,7 @@ from vpet_fast.engine.runtime import Runtime
 from vpet_fast.tuners import Block, Tuner, Weights
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.linear import Linear, linear, per_trial
+from vpet_kernels.mlp import frozen_mlp, is_fused
 from vpet_kernels.packed import Packed, pack
 
 
@@ -64,7 +65,7 @@ def run_block(
     keep = 1 if last else arch.tokens  # after the last attention, only the class token matters
 
     def attend(x: Tensor) -> Tensor:
-        if last and type(tuner).linear is Tuner.linear:
+        if last and not tuner.wraps("attn.qkv"):
             mixed = class_attention(x, block.layer("attn.qkv"), arch.heads)
         else:
             qkv = tuner.linear(block, "attn.qkv", x)
@@ -72,8 +73,10 @@ def run_block(
         return tuner.linear(block, "attn.proj", _first(mixed, keep).contiguous())
 
     def mlp(x: Tensor) -> Tensor:
-        hidden = ACTIVATIONS[arch.activation](tuner.linear(block, "mlp.fc1", x))
-        return tuner.linear(block, "mlp.fc2", hidden)
+        activation = ACTIVATIONS[arch.activation]
+        if all(is_fused(block.layer(name)) and not tuner.wraps(name) for name in ("mlp.fc1", "mlp.fc2")):
+            return frozen_mlp(x, block.layer("mlp.fc1"), activation, block.layer("mlp.fc2"))
+        return tuner.linear(block, "mlp.fc2", activation(tuner.linear(block, "mlp.fc1", x)))
 
     tokens = tuner.enter(block, x)
     x, normed = _first(tokens, keep), _norm(block, "norm1", tokens)
@@ -130,6 +133,12 @@ class Network:
         """This network with some frozen weights changed; the others are shared."""
         network = copy.copy(self)
         network._put(state)
+        return network
+
+    def fused(self) -> "Network":
+        """This network with a CPU's compiled backward pass."""
+        network = copy.copy(self)
+        network.packed = [{name: layer.fused for name, layer in block.items()} for block in self.packed]
         return network
 
     def features(

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from vpet_fast.errors import VPetError
-from vpet_kernels import dispatch
+from vpet_kernels import dispatch, rounding
+from vpet_kernels.packed import in_integers
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -54,7 +55,7 @@ class Runtime:
             _keep_freed_memory()
         elif not dispatch.use_triton(device):
             _say_once("Triton or a C compiler is missing: running uncompiled, without the fused kernels")
-        # On a CPU, compiling takes most of a minute and gains nothing over pre-packed products.
+        # On a CPU, compiling whole blocks gains less than `fuses` does.
         compiled = device.type == "cuda" and dispatch.use_triton(device)
         return Runtime(device, best_precision(device) if precision == "auto" else precision, compiled)
 
@@ -72,6 +73,11 @@ class Runtime:
             return f"{torch.cuda.get_device_name(self.device)}, {self.precision}"
         threads = torch.get_num_threads()
         return f"CPU, {threads} thread{'s' * (threads > 1)}, {self.precision}"
+
+    @property
+    def fuses(self) -> bool:
+        """Whether a CPU can compile the rounding of its gradients. Asking may take seconds."""
+        return self.device.type == "cpu" and in_integers(self.dtype) and rounding.compiles()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _compile(function) if self.compiled else function

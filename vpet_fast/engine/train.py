@@ -22,6 +22,7 @@ from vpet_kernels import noise
 
 # Compiling takes tens of seconds, so short runs do without, and rely on the CUDA graph alone.
 WORTH_COMPILING = 1e15  # FLOPs of a stack's training
+WORTH_FUSING = 1e14  # the same on a CPU, where compiling takes 10 s the first time
 LONG_RUN = 2000  # steps, from which the augmentation is compiled too
 KEY_STEPS = 256  # whose random keys are drawn at once
 
@@ -110,10 +111,10 @@ class Trainer:
         if data.unlabeled is not None:
             self.feeds["unlabeled"] = Feed([data.unlabeled], self.runtime)
         steps = trials[0].steps
-        self.compiled = (
-            self.runtime.compiled
-            and 2 * arch.flops * len(trials) * trials[0].batch * steps >= WORTH_COMPILING
-        )
+        flops = 2 * arch.flops * len(trials) * trials[0].batch * steps
+        self.compiled = self.runtime.compiled and flops >= WORTH_COMPILING
+        if flops >= WORTH_FUSING and self.tuner.kind == "peft" and self.runtime.fuses:
+            self.network = network.fused()
         self.augment: Callable[..., Tensor] = (
             self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
         )

@@ -45,6 +45,10 @@ class Tuner:
         """The layer "attn.qkv", "attn.proj", "mlp.fc1" or "mlp.fc2"."""
         return block.linear(name, x)
 
+    def wraps(self, name: str) -> bool:
+        """Whether `linear` may change that layer. The engine has short cuts past those it leaves alone."""
+        return type(self).linear is not Tuner.linear
+
     def beside_attention(self, block: Block, x: Tensor, normed: Tensor, out: Tensor) -> Tensor:
         """The residual stream after attention: `x` before it, `normed` its input, `out` after it."""
         return out

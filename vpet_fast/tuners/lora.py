@@ -27,6 +27,9 @@ class LoRA(Tuner):
         qkv = lora(rows, weight, bias, block["lora.a"], block["lora.b"], mask, packed)
         return qkv.unflatten(1, x.shape[1:3])
 
+    def wraps(self, name: str) -> bool:
+        return name == "attn.qkv" or type(self).linear is not LoRA.linear
+
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
         merged = {}
         for i in range(backbone.arch.depth):

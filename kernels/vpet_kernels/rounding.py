@@ -1,0 +1,85 @@
+"""Rounds a bf16 gradient to bytes on a CPU, with a scale for each row: eagerly, or in one compiled pass."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Activation = Callable[[Tensor], Tensor]
+_SMALLEST = 1e-30  # a row of zeros needs a scale too
+# The minimax fit of (gelu'(x) - 1/2) / x in x^2 that reaches 0 and 1 at -4 and 4. It errs by 0.0012 at most,
+# which is less than rounding the slope to bf16 would.
+_GELU_SLOPE = (0.79315166, -0.25330896, 0.04984616, -5.8444378e-3, 4.0237833e-4, -1.4935106e-5, 2.2967578e-7)
+_OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    # The same parallel loops, whatever the first input's size and the number of threads then.
+    "cpp.dynamic_threads": True,
+    "cpp.min_chunk_size": 1,
+}
+
+
+class Rounded(NamedTuple):
+    """Stands for (codes - levels - 1) / levels * largest."""
+
+    codes: Tensor  # [M, W] uint8
+    largest: Tensor  # [M, 1]
+    levels: int  # on each side of zero
+
+
+def round_eagerly(x: Tensor) -> Rounded:
+    # Magnitudes are ordered as their bits are, and integers compare eight times as fast.
+    scratch = x.abs()
+    largest = scratch.view(torch.int16).amax(-1, keepdim=True).view(x.dtype).clamp_(min=_SMALLEST)
+    # From 128 to 255 a bf16 is a whole number, 128 plus its low byte. So one pass scales and rounds.
+    torch.addcmul(x.new_full(x.shape[1:], 192), x, torch.div(63, largest), out=scratch)
+    return Rounded(scratch.view(torch.int16).to(torch.uint8), largest, 63)
+
+
+def _slope(activation: Activation, x: Tensor) -> Tensor:
+    if activation is not F.gelu:
+        return torch.func.grad(lambda x: activation(x).sum())(x)
+    x = x.clamp(-4, 4)
+    return 0.5 + x * functools.reduce(lambda total, term: total * (x * x) + term, reversed(_GELU_SLOPE))
+
+
+def _round(grad: Tensor, activation: Activation | None, inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+    x = grad.float() if activation is None or inputs is None else grad * _slope(activation, inputs.float())
+    largest = x.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST).to(grad.dtype)
+    # Rounding may have lowered `largest` by 2^-8 of itself, which 127.5 still holds.
+    return (x * (127 / largest.float()) + 128.5).to(torch.uint8), largest
+
+
+@functools.cache
+def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_round, dynamic=False, options=_OPTIONS)
+
+
+def round_compiled(
+    grad: Tensor, activation: Activation | None = None, inputs: Tensor | None = None
+) -> Rounded:
+    """Of `grad`, after it has gone back through `activation(inputs)` if there is one."""
+    grad, inputs = (x if x is None else _any_shape(x) for x in (grad, inputs))
+    return Rounded(*_compiled()(grad, activation, inputs), 127)
+
+
+def _any_shape(x: Tensor) -> Tensor:
+    """`dynamic=True` would also make variables of the constants, which costs half as much again."""
+    x = x.detach()
+    torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+    return x
+
+
+@functools.cache
+def compiles() -> bool:
+    """Found by trying, since a compiler may be too old or lack Python's headers. Says so once if not."""
+    try:
+        round_compiled(torch.ones(2, 64, dtype=torch.bfloat16))
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        cause = str(error.inner_exception).strip().partition("\n")[0]
+        logging.getLogger("vpet_fast").warning("No working C++ compiler: running uncompiled (%s)", cause)
+        return False
+    return True
