@@ -142,7 +142,7 @@ def methods(bench: Bench, only: tuple[str, ...], batch: int) -> Results:
             Trial(peft, lr, objective=objective, batch=batch, epochs=ENDLESS) for lr in (1e-4, 1e-5, 1e-6)
         ]
         probe = TUNERS[peft].kind == "probe"
-        yield f"method {name}", bench.probe(peft, batch) if probe else bench.train(trials, sample=1)
+        yield f"method {name}", bench.probe(peft, batch) if probe else bench.train(trials)
 
 
 @command

@@ -66,7 +66,7 @@ def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, A
             key=lambda t: (t.lr, t.rank, t.drop_path),
         )
         images = jobs[0].trial.steps * jobs[0].trial.batch * len(jobs[0].trial.augment.split("+")) * len(jobs)
-        add("training", images, benches[jobs[0].backbone.name].train(trials, sample=2))
+        add("training", images, benches[jobs[0].backbone.name].train(trials))
     for (name, peft), images in inferred.items():
         add("inference", images, benches[name].infer(peft, fp32=False))
     width = study.backbones[settings.student_family[0]].arch.width

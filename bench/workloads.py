@@ -1,6 +1,7 @@
 """Training and inference on random weights and generated images: ours, the peer, and fp32."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from bench import plain
 from bench.peer import FP32, Peer, Setup, fastest
 from bench.timing import Contender, race
 from vpet_fast import backbones
-from vpet_fast.engine import Data, Model, Network, Runtime, Trainer, stack_depth
+from vpet_fast.engine import Data, Model, Network, Runtime, stack, stack_depth
 from vpet_fast.engine.infer import WORTH_COMPILING
 from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
@@ -59,10 +60,10 @@ class Bench:
         grid, base = PRESETS["paper"].teachers, Trial(peft, 1e-3, batch=batch, epochs=SHORT_RUN)
         points = itertools.product(grid.lr, grid.rank, grid.drop_path, grid.augment)
         trials = [replace(base, lr=lr, rank=r, drop_path=p, augment=a) for lr, r, p, a in points]
-        return self.train(trials, fp32, sample=8)
+        return self.train(trials, fp32)
 
-    def train(self, trials: list[Trial], fp32: bool = False, sample: int = 24) -> dict[str, Any]:
-        """Images a second. Ours runs whole stacks of the trials, at least `sample` of them."""
+    def train(self, trials: list[Trial], fp32: bool = False) -> dict[str, Any]:
+        """Images a second. Ours runs the first stack of the trials."""
         first, rng = trials[0], np.random.default_rng(0)
         inputs = self.pixels(IMAGES)
         data = Data(
@@ -82,14 +83,12 @@ class Bench:
         if fp32:
             others["fp32"] = self._peer_step(model, first, FP32, data, images).warm(self.runtime)
 
-        depth = stack_depth(self.network, first, len(trials))
-        # On a GPU one stack fills the memory. A CPU's stacks are shallow: it takes turns with several.
-        starts = range(0, depth if self.runtime.gpu else min(sample, len(trials)), depth)
-        stacks = [trials[start : start + depth] for start in starts]
-        runs = [Trainer(self.network, stack, data).run() for stack in stacks]
-        ours = Contender(
-            lambda: [next(run) for run in runs], images * sum(map(len, stacks)), details={"stack": depth}
-        )
+        depth = stack_depth(self.network, max(trials, key=lambda t: t.rank or 0), len(trials), self.classes)
+
+        def steps() -> Iterator[int]:  # set up in the first call, so that compiling there is counted
+            yield from stack(self.network, trials[:depth], data).run()
+
+        ours = Contender(steps().__next__, images * depth, details={"stack": depth})
         flops = self.network.arch.flops * image_passes(first) * first.batch / images
         return race({"ours": ours} | others, self.runtime, self.rounds, flops, memory=fp32)
 
@@ -148,13 +147,13 @@ class Bench:
             Trial(peft, lr, augment="none", batch=batch, epochs=grid.epochs, epoch_steps=4)
             for lr in grid.probe_lr
         ]
-        depth, model = stack_depth(self.network, trials[0], len(trials)), self.plain(trials[0])
+        depth, model = stack_depth(self.network, trials[0], len(trials), self.classes), self.plain(trials[0])
 
         def ours() -> None:
             features = np.concatenate([part for part, _ in Model(self.network, tuner, {}).stream(pixels)])
             for start in range(0, len(trials), depth):
                 list(
-                    Trainer(
+                    stack(
                         self.network, trials[start : start + depth], Data(features, labels, self.classes)
                     ).run()
                 )

@@ -232,7 +232,7 @@ def test_stack_depth_follows_free_memory(monkeypatch):
     depths = []
     for gibibytes in (1, 15, 40, 78):
         monkeypatch.setattr(Runtime, "free_memory", lambda self, size=gibibytes: size * 2**30)
-        depths.append(stack_depth(net, Trial("lora", 1e-3), 24))
+        depths.append(stack_depth(net, Trial("lora", 1e-3), 24, 47))
     assert depths == [1, 4, 12, 24]
 
 
@@ -279,7 +279,7 @@ def test_a_probes_bits_do_not_depend_on_its_stack(tiny_dino, peft):
     net, features = network(tiny_dino), np.random.default_rng(0).normal(size=(90, 32)).astype(np.float16)
     data = DATA._replace(labeled=features, targets=np.arange(90) % 47, classes=47)
     trials = [trial(peft, lr=lr, batch=32, epochs=5) for lr in (1e-2, 1e-3, 1e-4)]
-    assert stack_depth(net, trials[0], 3) == 3
+    assert stack_depth(net, trials[0], 3, 47) == 3
     stack = train(net, trials, data)
     for t, each in enumerate(trials):
         assert_same(stack.save(t, resumable=True), train(net, [each], data).save(0, resumable=True), rtol=0)

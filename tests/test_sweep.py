@@ -171,7 +171,7 @@ def test_out_of_memory_halves_the_stack_and_changes_nothing(sweep, monkeypatch, 
                 raise torch.OutOfMemoryError
         step(self, *inputs)
 
-    monkeypatch.setattr("vpet_fast.jobs.training.stack_depth", lambda network, trial, count: count)
+    monkeypatch.setattr("vpet_fast.jobs.training.stack", Trainer)  # as on a GPU
     monkeypatch.setattr(Trainer, "_step", tight)
     limit = 2
     halved = run(cache="tight")

@@ -61,7 +61,8 @@ class _ByProducts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, packed: Tensor) -> Tensor:
         images, tokens, _, heads, width = packed.shape
-        out, saved = packed.new_empty(images, tokens, heads, width), []
+        out = packed.new_empty(images, tokens, heads, width)
+        saved: list[Tensor | None] = []
         sources, targets = packed.permute(2, 0, 3, 1, 4), out.transpose(1, 2)
         ctx.groups, scratch = _groups(images, heads, tokens), packed.new_empty(0)
         for group in ctx.groups:

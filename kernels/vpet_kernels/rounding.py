@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ _SMALLEST = 1e-30  # a row of zeros needs a scale too
 # The minimax fit of (gelu'(x) - 1/2) / x in x^2 that reaches 0 and 1 at -4 and 4. It errs by 0.0012 at most,
 # which is less than rounding the slope to bf16 would.
 _GELU_SLOPE = (0.79315166, -0.25330896, 0.04984616, -5.8444378e-3, 4.0237833e-4, -1.4935106e-5, 2.2967578e-7)
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "cpp.enable_floating_point_contract_flag": "fast",
     # The same parallel loops, whatever the first input's size and the number of threads then.
     "cpp.dynamic_threads": True,
@@ -43,7 +43,10 @@ def _slope(activation: Activation, x: Tensor) -> Tensor:
     if activation is not F.gelu:
         return torch.func.grad(lambda x: activation(x).sum())(x)
     x = x.clamp(-4, 4)
-    return 0.5 + x * functools.reduce(lambda total, term: total * (x * x) + term, reversed(_GELU_SLOPE))
+    total = torch.zeros_like(x)
+    for term in reversed(_GELU_SLOPE):
+        total = total * (x * x) + term
+    return 0.5 + x * total
 
 
 def _round(grad: Tensor, activation: Activation | None, inputs: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -62,8 +65,9 @@ def round_compiled(
     grad: Tensor, activation: Activation | None = None, inputs: Tensor | None = None
 ) -> Rounded:
     """Of `grad`, after it has gone back through `activation(inputs)` if there is one."""
-    grad, inputs = (x if x is None else _any_shape(x) for x in (grad, inputs))
-    return Rounded(*_compiled()(grad, activation, inputs), 127)
+    return Rounded(
+        *_compiled()(_any_shape(grad), activation, None if inputs is None else _any_shape(inputs)), 127
+    )
 
 
 def _any_shape(x: Tensor) -> Tensor:

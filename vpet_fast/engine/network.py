@@ -14,6 +14,9 @@ from vpet_kernels.linear import Linear, linear, per_trial
 from vpet_kernels.mlp import frozen_mlp, is_fused
 from vpet_kernels.packed import Packed, pack
 
+# The forward pass up to its first trainable: pixels, tokens, or the arguments of the first `beside_mlp`.
+Opening = tuple[Tensor, ...]
+
 
 def _norm(block: Block, name: str, x: Tensor) -> Tensor:
     weight, bias, _ = block.layer(name)
@@ -62,6 +65,12 @@ def run_block(
     last: bool,
 ) -> Tensor:
     block = Block(arch, frozen | _cast(params, x.dtype), packed, key, drop_path)
+    return tuner.beside_mlp(block, *_through_mlp(x, block, tuner, last))
+
+
+def _through_mlp(x: Tensor, block: Block, tuner: Tuner, last: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The residual stream before the MLP, the MLP's input, and the stream after it."""
+    arch = block.arch
     keep = 1 if last else arch.tokens  # after the last attention, only the class token matters
 
     def attend(x: Tensor) -> Tensor:
@@ -82,7 +91,7 @@ def run_block(
     x, normed = _first(tokens, keep), _norm(block, "norm1", tokens)
     x = tuner.beside_attention(block, x, _first(normed, keep), block.run_branch(x, attend, normed, "ls1"))
     normed = _norm(block, "norm2", x)
-    return tuner.beside_mlp(block, x, normed, block.run_branch(x, mlp, normed, "ls2"))
+    return x, normed, block.run_branch(x, mlp, normed, "ls2")
 
 
 def _first(x: Tensor, tokens: int) -> Tensor:
@@ -141,9 +150,22 @@ class Network:
         network.packed = [{name: layer.fused for name, layer in block.items()} for block in self.packed]
         return network
 
+    @torch.no_grad()
+    def opening(self, pixels: Tensor, tuner: Tuner, params: Weights, compiled: bool = False) -> Opening:
+        """All that is the same for every trial that sees these pixels. The first block drops no paths."""
+        outer, blocks = _split(params, self.arch.depth)
+        if outer.keys() & self.outer.keys():
+            return (pixels,)
+        x = (self.runtime.compile(run_stem) if compiled else run_stem)(pixels, self.arch, self.outer, {})
+        hooks = ("enter", "linear", "beside_attention")
+        hooked = any(getattr(type(tuner), hook) is not getattr(Tuner, hook) for hook in hooks)
+        if hooked or blocks[0].keys() & self.blocks[0].keys():
+            return (x,)
+        return _through_mlp(x, Block(self.arch, self.blocks[0], self.packed[0]), tuner, self.arch.depth == 1)
+
     def features(
         self,
-        pixels: Tensor,  # uint8 [T, B, 3, S, S]
+        inputs: Tensor | Opening,  # uint8 [T, B, 3, S, S] pixels, or their opening
         tuner: Tuner,
         params: Weights,  # [T, ...] each
         keys: Tensor | None = None,  # [depth + 1, T]: each block's, then the head's; None at inference
@@ -153,9 +175,10 @@ class Network:
         """The class token after the final norm: float32 [T, B, D]."""
         outer, blocks = _split(params, self.arch.depth)
         outer = {name: p for name, p in outer.items() if name in self.outer}
-        stem = self.runtime.compile(run_stem) if compiled else run_stem
-        x = stem(pixels, self.arch, self.outer, outer)
-        if compiled and torch.is_grad_enabled() and blocks[0] and not x.requires_grad:
+        x, *opened = inputs if isinstance(inputs, tuple) else (inputs,)
+        if x.dtype == torch.uint8:
+            x = (self.runtime.compile(run_stem) if compiled else run_stem)(x, self.arch, self.outer, outer)
+        if compiled and torch.is_grad_enabled() and blocks[0] and not opened and not x.requires_grad:
             # One spare product, so that the first block needs no compilation of its own.
             x = x.requires_grad_()
         for i, frozen in enumerate(self.blocks):
@@ -163,7 +186,11 @@ class Network:
             block = self.runtime.compile(run_block) if compiled and not last else run_block
             packed = {n: p for n, p in self.packed[i].items() if f"{n}.weight" not in blocks[i]}
             key, rate = (None if values is None else values[i] for values in (keys, drop_path))
-            x = block(x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last)
+            if opened and i == 0:
+                first = Block(self.arch, frozen | _cast(blocks[0], x.dtype), packed, key, rate)
+                x = tuner.beside_mlp(first, x, *opened)
+            else:
+                x = block(x, self.arch, tuner, frozen, blocks[i], packed, key, rate, last)
         return _norm(Block(self.arch, self.outer | outer, {}), "norm", x[:, :, 0].float())
 
     def logits(self, features: Tensor, tuner: Tuner, params: Weights, keys: Tensor | None = None) -> Tensor:

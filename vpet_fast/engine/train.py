@@ -1,7 +1,6 @@
 """The one training loop: T trials at once over one frozen backbone."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from vpet_fast.data.augment import augment
 from vpet_fast.engine.feed import Feed, shuffled
-from vpet_fast.engine.network import Network
+from vpet_fast.engine.network import Network, Opening
 from vpet_fast.engine.optimizer import StackOptimizer
 from vpet_fast.engine.runtime import Graphed
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
@@ -25,6 +24,9 @@ WORTH_COMPILING = 1e15  # FLOPs of a stack's training
 WORTH_FUSING = 1e14  # the same on a CPU, where compiling takes 10 s the first time
 LONG_RUN = 2000  # steps, from which the augmentation is compiled too
 KEY_STEPS = 256  # whose random keys are drawn at once
+
+
+Seen = dict[tuple[str, int, str], Opening]  # a step's views so far, by name, seed and augmentation
 
 
 class Data(NamedTuple):
@@ -42,21 +44,11 @@ def stack_key(trial: Trial) -> tuple[object, ...]:
     return replace(trial, lr=0.0, rank=None, drop_path=0.0, augment="", seed=0), views
 
 
-def stack_depth(network: Network, trial: Trial, count: int) -> int:
-    """How many of `count` trials like this one to train at once, in stacks of one size if possible."""
-    runtime, arch, kind = network.runtime, network.arch, TUNERS[trial.peft].kind
-    if kind == "probe" and (runtime.gpu or trial.objective == "supervised"):  # which reads cached features
-        return count
-    if not runtime.gpu:
-        return 1  # one trial keeps a CPU busy, and then its last bits never depend on its neighbours
-    views = OBJECTIVES[trial.objective].views(trial).values()
-    rows = trial.batch * arch.tokens * sum(view.grad for view in views)
-    # A block saves 9 D and the MLP's hidden layer for each token, and more if its weights train.
-    saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
-    if kind == "full":
-        saved += saved // 2 + 20 * sum(weight.numel() for weight in network.backbone.state.values())
-    fits = int(0.7 * runtime.free_memory() / saved)
-    return math.ceil(count / math.ceil(count / max(1, fits)))
+def initial(network: Network, trial: Trial, classes: int) -> Weights:
+    """The trainables of the trial's tuner and head."""
+    tuner, rng = TUNERS[trial.peft], torch.Generator().manual_seed(trial.seed)
+    start = tuner.init(network.backbone, trial.rank or tuner.rank or 0, rng)
+    return start | tuner.init_head(network.arch.width, classes, rng)
 
 
 def _stack(rows: Sequence[Weights], device: torch.device) -> Weights:
@@ -80,19 +72,19 @@ class Trainer:
     Trials of one seed therefore see the same images, and each distinct view is augmented once.
     """
 
-    def __init__(self, network: Network, trials: Sequence[Trial], data: Data) -> None:
+    def __init__(
+        self, network: Network, trials: Sequence[Trial], data: Data, shared: Seen | None = None
+    ) -> None:
+        """`shared` is for trainers that keep in step; their owner clears it after each."""
         assert len({stack_key(trial) for trial in trials}) == 1
         self.network, self.runtime, self.trials = network, network.runtime, trials
         self.tuner, self.objective = TUNERS[trials[0].peft], OBJECTIVES[trials[0].objective]
         device, arch = self.runtime.device, network.arch
         sizes = Sizes(data.classes, arch.width, 0 if data.unlabeled is None else len(data.unlabeled))
 
-        starts = []
-        for trial in trials:
-            rng = torch.Generator().manual_seed(trial.seed)
-            start = self.tuner.init(network.backbone, trial.rank or self.tuner.rank or 0, rng)
-            start |= self.tuner.init_head(arch.width, data.classes, rng)
-            starts.append(start | self.objective.init_params(sizes))
+        starts = [
+            initial(network, trial, data.classes) | self.objective.init_params(sizes) for trial in trials
+        ]
         self.shapes = [{name: p.shape for name, p in start.items()} for start in starts]
         self.params = {name: p.requires_grad_() for name, p in _stack(starts, device).items()}
         self.state = _stack([self.objective.init_state(sizes) for _ in trials], device)
@@ -118,7 +110,7 @@ class Trainer:
         self.augment: Callable[..., Tensor] = (
             self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
         )
-        self.graphed = Graphed(self.runtime)
+        self.graphed, self.shared = Graphed(self.runtime), shared
 
     def run(self) -> Iterator[int]:
         """Trains to the end, giving the count of finished steps after each."""
@@ -144,21 +136,31 @@ class Trainer:
         keys = noise.bits(noise.fold(self.trial_seeds, steps[:, None]), self.network.arch.depth + 2)
         return torch.cat([noise.bits(keys[..., 0], len(self.views[0])), keys[..., 1:]], -1).mT.contiguous()
 
-    def _view(self, name: str, images: Tensor, keys: Tensor) -> Tensor:
-        """[seeds, B, ...] inputs -> [T, B, ...], as each trial augments them."""
-        made: dict[tuple[int, str], Tensor] = {}
-        wanted = [
-            (trial.seed, views[name].augment) for trial, views in zip(self.trials, self.views, strict=True)
-        ]
-        for t, (seed, kind) in enumerate(wanted):
-            if (seed, kind) not in made:
-                view = images[self.seeds.index(seed)]
-                if view.dtype == torch.uint8:
-                    view = self.augment(view, keys[t], kind, self.trials[0].flip)
-                made[seed, kind] = view
-        return torch.stack([made[pair] for pair in wanted])
+    def _inputs(self, images: dict[str, Tensor], keys: dict[str, Tensor], seen: Seen) -> Opening:
+        """Some views' [seeds, B, ...] inputs -> the [T, views x B, ...] openings of their augmentations."""
+        parts = []
+        for t, (trial, views) in enumerate(zip(self.trials, self.views, strict=True)):
+            for name in images:
+                if (which := (name, trial.seed, views[name].augment)) not in seen:
+                    x = images[name][self.seeds.index(trial.seed)]
+                    if x.dtype == torch.uint8:
+                        x = self.augment(x, keys[name][t], views[name].augment, trial.flip)
+                        seen[which] = self.network.opening(x[None], self.tuner, self.params, self.compiled)
+                    else:
+                        seen[which] = (x[None],)
+                parts.append(seen[which])
+        return tuple(
+            torch.cat(each, 1)[0].unflatten(0, (len(self.trials), -1)) for each in zip(*parts, strict=True)
+        )
 
-    def _step(self, keys: Tensor, rows: Tensor, images: Tensor, targets: Tensor, *unlabeled: Tensor) -> None:
+    def _step(
+        self,
+        keys: Tensor,
+        rows: Tensor,
+        images: Tensor,
+        targets: Tensor,
+        *unlabeled: Tensor,
+    ) -> None:
         network, views, batch = self.network, self.views[0], self.trials[0].batch
         sources = {"labeled": (rows, images), "unlabeled": unlabeled}
         image_keys = dict(zip(views, keys[: len(views)], strict=True))
@@ -167,12 +169,14 @@ class Trainer:
             names = [name for name, view in views.items() if view.grad == grad]
             if not names:
                 continue
-            x = torch.cat([self._view(n, sources[views[n].source][1], image_keys[n]) for n in names], 1)
+            pixels = {name: sources[views[name].source][1] for name in names}
+            x = self._inputs(pixels, image_keys, {} if self.shared is None else self.shared)
             dropout, drop_path = (keys[len(views) :], self.drop_path) if grad else (None, None)
             with torch.set_grad_enabled(grad):
-                if x.dtype == torch.uint8:
-                    x = network.features(x, self.tuner, self.params, dropout, drop_path, self.compiled)
-                features = x.float()
+                if x[0].ndim == 3:  # a probe's cached features
+                    features = x[0].float()
+                else:
+                    features = network.features(x, self.tuner, self.params, dropout, drop_path, self.compiled)
                 logits = network.logits(features, self.tuner, self.params, dropout)
             for name, *outputs in zip(names, logits.split(batch, 1), features.split(batch, 1), strict=True):
                 source = views[name].source

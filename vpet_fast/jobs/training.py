@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from vpet_fast.backbones import Reference
-from vpet_fast.engine import Data, Model, Trainer, stack_depth, stack_key
+from vpet_fast.engine import Data, Model, Stack, stack, stack_depth, stack_key
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs.base import Job, Worker
 from vpet_fast.jobs.fingerprint import fingerprint
@@ -98,7 +98,9 @@ class Train(Job):
             first.classes,
             array(first.unlabeled, "inputs") if first.unlabeled else None,
         )
-        depth = stack_depth(worker.network(first.backbone, first.precision), first.trial, len(jobs))
+        network = worker.network(first.backbone, first.precision)
+        largest = max((job.trial for job in jobs), key=lambda trial: trial.rank or 0)
+        depth = stack_depth(network, largest, len(jobs), first.classes)
         while waiting := worker.missing(waiting):
             try:
                 done = _train_stack(waiting[:depth], data, worker)
@@ -110,16 +112,16 @@ class Train(Job):
                         f"batch {first.trial.batch}: free some, or lower the batch or the image size"
                     ) from error
                 depth //= 2
-            if worker.network(first.backbone, first.precision).runtime.gpu:
+            if network.runtime.gpu:
                 gc.collect()  # the last stack's graph and its memory
 
 
-def _begin(jobs: Sequence[Train], data: Data, worker: Worker) -> tuple[list[Train], Trainer]:
+def _begin(jobs: Sequence[Train], data: Data, worker: Worker) -> tuple[list[Train], Stack]:
     """Those of the jobs that stand at the same step as the first, and their trainer at that step."""
     saved = {job: worker.cache.read(CHECKPOINT, job.digest, "") for job in jobs}
     reached = {job: entry.meta["done"] if entry else 0 for job, entry in saved.items()}
     first, alike = jobs[0], [job for job in jobs if reached[job] == reached[jobs[0]]]
-    trainer = Trainer(worker.network(first.backbone, first.precision), [job.trial for job in alike], data)
+    trainer = stack(worker.network(first.backbone, first.precision), [job.trial for job in alike], data)
     trainer.done = reached[first]
     for t, job in enumerate(alike):
         checkpoint = saved[job]

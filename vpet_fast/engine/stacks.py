@@ -1,0 +1,71 @@
+"""How many trials train together, and how: at once on a GPU, by turns on a CPU."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from vpet_fast.engine.network import Network
+from vpet_fast.engine.train import Data, Seen, Trainer, initial
+from vpet_fast.objectives import OBJECTIVES
+from vpet_fast.spec import Trial
+from vpet_fast.tuners import TUNERS
+
+WAITING_BYTES = 2**28  # of the trainables and optimiser states of the trials that take turns
+
+
+def _at_once(network: Network, trial: Trial) -> bool:
+    """One trial keeps a CPU busy, unless it is a probe of cached features."""
+    return network.runtime.gpu or (TUNERS[trial.peft].kind, trial.objective) == ("probe", "supervised")
+
+
+def stack_depth(network: Network, trial: Trial, count: int, classes: int) -> int:
+    """How many of `count` trials like this one to train together, in stacks of one size if possible."""
+    runtime, arch, tuner = network.runtime, network.arch, TUNERS[trial.peft]
+    if count == 1 or (tuner.kind == "probe" and _at_once(network, trial)):
+        return count
+    trainables = sum(p.numel() for p in initial(network, trial, classes).values())
+    if runtime.gpu:
+        views = OBJECTIVES[trial.objective].views(trial).values()
+        rows = trial.batch * arch.tokens * sum(view.grad for view in views)
+        # A block saves 9 D and the MLP's hidden layer for each token, and more if its weights train.
+        saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
+        saved += saved // 2 * (tuner.kind == "full") + 20 * trainables
+        fits = int(0.7 * runtime.free_memory() / saved)
+    else:
+        fits = WAITING_BYTES // (12 * trainables)
+    return math.ceil(count / math.ceil(count / max(1, fits)))
+
+
+class Turns:
+    """Trials that each take a step in turn, in the memory of one, and with the bits that each gives alone.
+
+    They share their views of the step's images, and the forward pass up to the first trainable.
+    """
+
+    def __init__(self, network: Network, trials: Sequence[Trial], data: Data) -> None:
+        self.seen: Seen = {}
+        self.trainers = [Trainer(network, [trial], data, self.seen) for trial in trials]
+        self.done = 0
+
+    def run(self) -> Iterator[int]:
+        for trainer in self.trainers:
+            trainer.done = self.done
+        for _ in zip(*(trainer.run() for trainer in self.trainers), strict=True):
+            self.seen.clear()
+            self.done += 1
+            yield self.done
+
+    def save(self, t: int, resumable: bool = False) -> dict[str, np.ndarray]:
+        return self.trainers[t].save(0, resumable)
+
+    def load(self, t: int, arrays: dict[str, np.ndarray]) -> None:
+        self.trainers[t].load(0, arrays)
+
+
+Stack = Trainer | Turns
+
+
+def stack(network: Network, trials: Sequence[Trial], data: Data) -> Stack:
+    """Of trials with one `stack_key`."""
+    return (Trainer if _at_once(network, trials[0]) else Turns)(network, trials, data)
