@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.timing import Contender
+from bench.timing import Contender, take_turns
 from vpet_fast.engine import Runtime
 from vpet_fast.engine.runtime import Graphed
 
@@ -86,15 +86,16 @@ def fastest(
         try:
             with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
                 contender = make(setup).warm(runtime)
-            # The best of several, since the first set-up also pays for growing the heap.
-            seconds = min(contender.time(runtime, max(1, round(0.1 / contender.seconds))) for _ in range(3))
+            # Against the best so far, by turns: the machine's speed drifts by more than set-ups differ.
+            rivals = [contender, *([best] if best else [])]
+            rates = [max(each) for each in take_turns(rivals, runtime, 3, 0.1)]
         except RuntimeError as error:  # such as a back end without a kernel for these shapes
             tried[setup] = f"failed: {str(error).strip().splitlines()[0][:80]}"
             return
-        tried[setup] = contender.work / seconds
-        if best is None or tried[setup] > tried[chosen]:
+        tried[setup] = rates[0]
+        if rates[0] >= rates[-1]:
             best, chosen = contender, setup
-        del contender
+        del contender, rivals
         gc.collect()
 
     if search == "full":

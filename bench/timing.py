@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,18 +58,27 @@ def cpu_peak_mib(contender: Contender) -> int:
     return round(sizes.cumsum(0).max().item() / 2**20)
 
 
+def take_turns(
+    contenders: Sequence[Contender], runtime: Runtime, rounds: int, seconds: float
+) -> list[list[float]]:
+    """Each warm contender's work a second, in each of its turns of about `seconds` or one call."""
+    rates: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds):
+        for each, found in zip(contenders, rates, strict=True):
+            found.append(each.work / each.time(runtime, max(1, round(seconds / each.seconds))))
+    return rates
+
+
 def race(
     contenders: Mapping[str, Contender], runtime: Runtime, rounds: int, flops: float = 0, memory: bool = False
 ) -> dict[str, Any]:
     """Each one's median work a second, and the ratio of "ours" to it. `flops` are of a unit of work."""
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
         contender.warm(runtime)
         if memory and not runtime.gpu:
             contender.details["peak_mib"] = cpu_peak_mib(contender)
-    for _ in range(rounds):
-        for name, each in contenders.items():
-            rates[name].append(each.work / each.time(runtime, max(1, round(0.4 / each.seconds))))
+    turn = min(max(0.4, contenders["ours"].seconds), 3)  # as long as ours, so that noise evens out as much
+    rates = dict(zip(contenders, take_turns(list(contenders.values()), runtime, rounds, turn), strict=True))
     medians = {name: statistics.median(values) for name, values in rates.items()}
     ceiling = flops and runtime.product_rate()
     details = {
