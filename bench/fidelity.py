@@ -1,6 +1,7 @@
 """How closely each fast path's loss follows fp32, with pretrained weights on the digits."""
 
 import itertools
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from bench import plain
 from bench.peer import FP32, Peer, Setup
 from vpet_fast import backbones
 from vpet_fast.data import open_dataset
-from vpet_fast.engine import Data, Network, Runtime, Trainer
+from vpet_fast.engine import Data, Network, Runtime, Trainer, train
 from vpet_fast.engine.feed import shuffled
 from vpet_fast.engine.optimizer import schedule
 from vpet_fast.spec import Trial
@@ -27,13 +28,18 @@ def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float)
         digits = open_dataset("digits", shots=60, cache_dir=Path(folder))
     pixels = np.stack(list(digits.labeled.read(backbone.arch.image_size)))  # type: ignore[arg-type]
     trial = Trial("lora", lr, rank=4, augment="none", batch=16, epochs=steps)
-    trainer = Trainer(Network(backbone, runtime), [trial], Data(pixels, digits.labels, 10))
+    network, data = Network(backbone, runtime), Data(pixels, digits.labels, 10)
+    with mock.patch.multiple(train, WORTH_COMPILING=0, WORTH_FUSING=0):  # the path of a long run
+        trainer = Trainer(network, [trial], data)
+    with mock.patch.multiple(train, WORTH_COMPILING=math.inf, WORTH_FUSING=math.inf):
+        ours = {"ours": trainer, "ours_uncompiled": Trainer(network, [trial], data)}
     with mock.patch.object(plain, "DROPOUT", 0.0):
         model = plain.tuned(name, backbone, "lora", 4, 10)
     for i, block in enumerate(model.blocks):
         block.attn.qkv.lora_A["default"].weight.data.copy_(trainer.params[f"blocks.{i}.lora.a"][0].detach())
     with mock.patch.object(Block, "mask", lambda *_: None):
-        list(trainer.run())
+        for each in ours.values():
+            list(each.run())
 
     mean, std = torch.tensor([backbone.arch.mean, backbone.arch.std])[..., None, None]
 
@@ -59,7 +65,7 @@ def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float)
 
     attention = "default" if runtime.gpu else "unfused"
     exact = peer_losses(FP32._replace(attention=attention))
-    curves = {"ours": trainer.losses[0].cpu()}
+    curves = {key: each.losses[0].cpu() for key, each in ours.items()}
     curves |= {f"peer_{weights}": peer_losses(Setup(weights, attention)) for weights in ("bf16", "autocast")}
     gaps = {key: round((curve - exact).abs().mean().item(), 5) for key, curve in curves.items()}
     ends = {key: round(curve[-20:].mean().item(), 4) for key, curve in (curves | {"fp32": exact}).items()}

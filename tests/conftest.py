@@ -9,6 +9,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from vpet_fast.engine import Runtime
+
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -58,6 +60,12 @@ def write_classes(folder, classes=("ant", "bee", "cat"), count=20, seed=0):
 @pytest.fixture(autouse=True)
 def _private_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("VPET_CACHE", str(tmp_path / "default-cache"))
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    if not Runtime.on("cpu").fuses:
+        pytest.skip("needs AVX-512 bf16 and a C++ compiler")
 
 
 @pytest.fixture(scope="session")

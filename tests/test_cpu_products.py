@@ -1,5 +1,10 @@
 """The CPU's own ways to multiply and attend, against float64."""
 
+import os
+import subprocess
+import sys
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,9 +12,12 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from vpet_fast.backbones import ACTIVATIONS
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.linear import Linear
-from vpet_kernels.packed import pack
+from vpet_kernels.mlp import frozen_mlp
+from vpet_kernels.packed import in_integers, pack
+from vpet_kernels.rounding import round_compiled
 
 needs_bf16 = pytest.mark.skipif(pack(torch.ones(1, 1).bfloat16()) is None, reason="this CPU has no bf16")
 
@@ -33,29 +41,104 @@ def row_errors(actual, expected):
     return (actual.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
+@pytest.fixture(scope="module", params=["eager", "compiled"])
+def packing(request):
+    if request.param == "eager":
+        return pack
+    request.getfixturevalue("compiler")
+    return lambda weight: pack(weight).fused
+
+
 @needs_bf16
 @settings(derandomize=True, max_examples=15, deadline=None)
 @given(st.integers(1, 70), st.integers(30, 200), st.integers(30, 200))
-def test_an_integer_gradient_is_close_in_every_row_whatever_its_size(rows, inputs, outputs):
+def test_an_integer_gradient_is_close_in_every_row_whatever_its_size(packing, rows, inputs, outputs):
     weight = (normal(outputs, inputs) * torch.logspace(-0.5, 0.5, inputs)).bfloat16()
     grad = (normal(rows, outputs, seed=1) * torch.logspace(-12, 6, rows)[:, None]).bfloat16()
-    assert row_errors(pack(weight).backward(grad), grad.double() @ weight.double()).max() < 0.04
+    assert row_errors(packing(weight).backward(grad), grad.double() @ weight.double()).max() < 0.04
 
 
 @needs_bf16
-def test_integer_rounding_has_no_bias():
+def test_integer_rounding_has_no_bias(packing):
     weight, grad = torch.eye(64).bfloat16(), normal(4000, 64).bfloat16()
-    error = pack(weight).backward(grad).double() - grad
+    error = packing(weight).backward(grad).double() - grad
     assert abs(error.mean()) < 2e-4 and abs((error * grad).mean()) < 1e-3
 
 
 @needs_bf16
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_zero_gradient_stays_zero_and_a_diverged_one_diverged(bad):
+def test_a_zero_gradient_stays_zero_and_a_diverged_one_diverged(packing, bad):
     grad = normal(3, 40).bfloat16()
     grad[0], grad[1, 5] = 0, bad
-    zero, diverged, sound = pack(normal(40, 24).bfloat16()).backward(grad)
+    zero, diverged, sound = packing(normal(40, 24).bfloat16()).backward(grad)
     assert (zero == 0).all() and not diverged.isfinite().any() and sound.isfinite().all()
+
+
+def test_no_code_wraps_around_whatever_the_largest_value(compiler):
+    """Every bf16 input from 0.5 to 4 scales the gradient by another factor, which `largest` must round."""
+    inputs = torch.arange(0x3F00, 0x4080, dtype=torch.int16).view(torch.bfloat16)[:, None].repeat(1, 64)
+    grad = torch.tensor([1.0, -1.0]).repeat(len(inputs), 32).bfloat16()
+    codes = round_compiled(grad, F.gelu, inputs).codes
+    assert (codes[:, 0::2] >= 254).all() and (codes[:, 1::2] <= 2).all()
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_compiled_slope_of_an_activation_is_right_everywhere(compiler, name):
+    x = torch.cat([torch.linspace(-8, 8, 1001), torch.tensor([-3e4, -50, 50, 3e4])]).bfloat16()
+    inputs = x[:, None].repeat(1, 2)
+    codes, largest, levels = round_compiled(torch.ones_like(inputs), ACTIVATIONS[name], inputs)
+    slope = (codes[:, 0].double() - levels - 1) / levels * largest[:, 0]
+    [expected] = torch.autograd.grad(ACTIVATIONS[name](x := x.double().requires_grad_()).sum(), x)
+    assert_close(slope, expected, atol=0.0013, rtol=2**-8)
+    assert slope[-4:-2].abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_frozen_mlp_is_close_in_every_row(compiler, name):
+    x, activation = normal(1, 3, 21, 48).bfloat16(), ACTIVATIONS[name]
+    w1, b1, w2, b2 = (
+        (normal(*shape, seed=3) / 5).bfloat16() for shape in ([190, 48], [190], [48, 190], [48])
+    )
+    sizes = torch.logspace(-10, 4, 21)[:, None].bfloat16()
+
+    def ours(x):
+        return frozen_mlp(x, Linear(w1, b1, pack(w1).fused), activation, Linear(w2, b2, pack(w2).fused))
+
+    def exact(x):
+        return activation(x @ w1.double().T + b1) @ w2.double().T + b2
+
+    y, grad = with_gradients(lambda x: ours(x) * sizes, x)
+    expected = with_gradients(lambda x: exact(x) * sizes, x.double())
+    assert row_errors(y, expected[0]).max() < 0.01 and row_errors(grad, expected[1]).max() < 0.03
+    assert row_errors(ours(x), exact(x.double())).max() < 0.01  # with no backward pass to come
+
+
+@torch.no_grad()
+def test_rounding_is_compiled_once_for_all_shapes(compiler):
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in ((7, 384), (384, 384), (5000, 1152)):
+            codes, largest, _ = round_compiled(x := normal(*shape).bfloat16())
+            assert ((codes.float() - 128) / 127 * largest - x).abs().le(largest.float() / 253).all()
+
+
+@pytest.mark.skipif(not in_integers(torch.bfloat16), reason="needs AVX-512 bf16")
+def test_without_a_compiler_a_long_run_says_so_once_and_trains(tiny_dino, tmp_path):
+    script = f"""
+from stacks import network, train
+from vpet_fast.engine import train as module
+from vpet_fast.spec import Trial
+module.WORTH_FUSING = 0
+for _ in range(2):
+    losses = train(network({tiny_dino!r}, precision="bf16"), [Trial("lora", 1e-2, epochs=9)]).losses[0]
+    assert losses[-1] < losses[0] / 2
+"""
+    env = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=env, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("running uncompiled") == 1 and "Traceback" not in done.stderr
 
 
 def test_an_fp32_gradient_is_exact():
@@ -74,6 +157,18 @@ def test_attention_is_right_where_exponentials_overflow_or_vanish(score, class_o
     ours = with_gradients(lambda x: attention(x, 3, class_only), qkv.float())
     expected = with_gradients(lambda x: exact_attention(x, 3)[:, : 1 if class_only else None], qkv)
     assert_close(ours, expected, check_dtype=False, atol=5e-4, rtol=1e-3)
+    assert_close(attention(qkv.float(), 3, class_only), expected[0], check_dtype=False, atol=5e-4, rtol=1e-3)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.integers(1, 7), st.integers(1, 5), st.integers(2, 40), st.integers(0, 12), st.booleans())
+def test_attention_is_right_however_heads_are_grouped(images, heads, tokens, fit, low):
+    qkv = normal(images, tokens, 3 * heads * 64).to(torch.bfloat16 if low else torch.float32)
+    with mock.patch("vpet_kernels.attention.CACHED_SCORES", fit * tokens**2 // torch.get_num_threads()):
+        ours = [*with_gradients(lambda x: attention(x, heads, False), qkv), attention(qkv, heads, False)]
+    out, grad = with_gradients(lambda x: exact_attention(x, heads), qkv.double())
+    for actual, expected in zip(ours, (out, grad, out), strict=True):
+        assert row_errors(actual, expected).max() < (0.03 if low else 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "score"), [(torch.bfloat16, 0), (torch.float16, 0), (torch.float16, -20)])

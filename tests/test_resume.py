@@ -1,5 +1,7 @@
 """Interrupted and damaged sweeps, within one process. test_faults.py sends real signals."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -81,6 +83,17 @@ def test_a_trial_goes_on_from_its_last_step_to_the_same_bits(sweep, monkeypatch,
     assert steps.count == total
     assert results["trials"] == expected["trials"] and contents(cache) == contents(unbroken)
     assert not checkpoints(cache.root)
+
+
+@pytest.mark.parametrize("peft", ["lora", "adaptformer"])
+def test_a_compiled_grid_stopped_between_two_turns_ends_with_the_same_bits(
+    sweep, monkeypatch, compiler, peft
+):
+    monkeypatch.setattr("vpet_fast.engine.train.WORTH_FUSING", 0)
+    steps, run = Steps(monkeypatch, lambda trial: True), partial(sweep, peft=peft, precision="bf16")
+    _, unbroken = run("unbroken")
+    steps.interrupt(3, lambda: run("broken"))
+    assert contents(run("broken")[1]) == contents(unbroken)
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -33,18 +33,17 @@ def _scores(q: Tensor, k: Tensor, scratch: Tensor, scale: float = 1) -> Tensor:
     return out.baddbmm_(q, k.mT, beta=0, alpha=scale * q.shape[-1] ** -0.5)
 
 
-def _weights(q: Tensor, k: Tensor, scratch: Tensor) -> Tensor:
-    """The softmax of the scores. Subtracting each row's largest is a third of it, and few heads need that."""
+def _softmax(q: Tensor, k: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
+    """Its numerators and denominators. Subtracting each row's maximum is slow, and few heads need it."""
     p = _scores(q, k, scratch, math.log2(math.e)).exp2()
     total = p.sum(-1, keepdim=True)
-    p.div_(total)
-    # A total within this limit has not overflowed, and is too large to miss any terms that vanished.
+    # Within this limit nothing overflows, and no term that matters vanishes, even when mixing the values.
     kind = torch.finfo(p.dtype)
-    limit = math.log(kind.eps / kind.tiny / p.shape[-1])
-    if not (size := total.log_().abs_()).max().item() < limit:
+    limit = math.log(kind.eps / kind.tiny / p.shape[-1] / 2**12)
+    if not (size := total.log().abs_()).max().item() < limit:
         extreme = ~(size < limit).all(1)[:, 0]
-        p[extreme] = _scores(q[extreme], k[extreme], scratch).softmax(-1)
-    return p
+        p[extreme], total[extreme] = _scores(q[extreme], k[extreme], scratch).softmax(-1), 1
+    return p, total
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -67,10 +66,14 @@ class _ByProducts(torch.autograd.Function):
         ctx.groups, scratch = _groups(images, heads, tokens), packed.new_empty(0)
         for group in ctx.groups:
             q, k, v = sources[:, *group].contiguous().flatten(1, 2)
-            p = _weights(q, k, scratch)
-            _multiply(p, v, targets[group])
-            if packed.requires_grad:
-                saved += q, k, v, p if images * heads * tokens**2 <= KEPT_SCORES else None
+            p, total = _softmax(q, k, scratch)
+            if packed.requires_grad and images * heads * tokens**2 <= KEPT_SCORES:
+                _multiply(p.div_(total), v, targets[group])
+                saved += q, k, v, p
+            else:  # the result is smaller than the scores
+                shape = targets[group].shape[:2]
+                torch.div(torch.bmm(p, v).unflatten(0, shape), total.unflatten(0, shape), out=targets[group])
+                saved += (q, k, v, None) if packed.requires_grad else ()
         ctx.save_for_backward(*saved)
         return out
 
@@ -81,7 +84,7 @@ class _ByProducts(torch.autograd.Function):
         scratch = grad.new_empty(0)
         for group in ctx.groups:
             q, k, v, p = itertools.islice(saved, 4)
-            p = _weights(q, k, scratch) if p is None else p
+            p = Tensor.div_(*_softmax(q, k, scratch)) if p is None else p
             d_out, (d_q, d_k, d_v) = sources[group].contiguous().flatten(0, 1), targets[:, *group]
             d_scores = _scores(d_out, v, scratch)
             torch._softmax_backward_data(d_scores, p, -1, p.dtype, grad_input=d_scores)

@@ -1,9 +1,13 @@
-"""A frozen MLP on a CPU. Its backward pass goes from one integer product to the next in one compiled loop."""
+"""A frozen MLP on a CPU.
+
+At inference the first product applies the GELU. Backward, one compiled loop joins the two integer products.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vpet_kernels.linear import Linear
 from vpet_kernels.rounding import Activation, round_compiled
@@ -13,6 +17,8 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, first: Linear, activation: Activation, second: Linear) -> Tensor:
         assert first.packed and second.packed
+        if activation is F.gelu and not x.requires_grad:
+            return second.packed.forward(first.packed.forward(x, first.bias, "gelu"), second.bias)
         hidden = first.packed.forward(x, first.bias)
         ctx.parts = first.packed, activation, second.packed
         ctx.save_for_backward(hidden)
@@ -28,8 +34,11 @@ class _Frozen(torch.autograd.Function):
 
 
 def is_fused(layer: Linear) -> bool:
-    """Whether `frozen_mlp` takes this layer."""
-    return layer.packed is not None and layer.packed.compiled and (layer.bias is None or layer.bias.ndim == 1)
+    """Whether `frozen_mlp` takes this layer: frozen, and compiled if there will be a backward pass."""
+    _, bias, packed = layer
+    if packed is None or (bias is not None and bias.ndim > 1):
+        return False
+    return packed.compiled or not torch.is_grad_enabled()
 
 
 def frozen_mlp(x: Tensor, first: Linear, activation: Activation, second: Linear) -> Tensor:

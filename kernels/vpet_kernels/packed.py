@@ -16,9 +16,11 @@ _ROWS = 4096  # of a typical input; a hint for the layout
 
 
 def _product(weight: Tensor) -> Callable[..., Tensor]:
-    """x, bias -> x weight^T + bias."""
+    """x, bias, "none" or "gelu" -> that of x weight^T + bias."""
     laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _ROWS)
-    return lambda x, bias=None: torch.ops.mkldnn._linear_pointwise(x, laid_out, bias, "none", [], "")
+    return lambda x, bias=None, then="none": torch.ops.mkldnn._linear_pointwise(
+        x, laid_out, bias, then, [], "none"
+    )
 
 
 def _integer_product(weight: Tensor) -> Callable[[Rounded], Tensor]:

@@ -81,7 +81,8 @@ def _any_shape(x: Tensor) -> Tensor:
 def compiles() -> bool:
     """Found by trying, since a compiler may be too old or lack Python's headers. Says so once if not."""
     try:
-        round_compiled(torch.ones(2, 64, dtype=torch.bfloat16))
+        with torch.no_grad():  # as in a backward pass, which then needs no variant of its own
+            round_compiled(torch.ones(2, 64, dtype=torch.bfloat16))
     except torch._dynamo.exc.BackendCompilerFailed as error:
         cause = str(error.inner_exception).strip().partition("\n")[0]
         logging.getLogger("vpet_fast").warning("No working C++ compiler: running uncompiled (%s)", cause)

@@ -10,9 +10,8 @@ from vpet_fast.engine.feed import Feed
 from vpet_fast.engine.network import Network
 from vpet_fast.tuners import Tuner, Weights
 
-# Tokens in a batch: enough to fill a GPU, and few enough to stay in a CPU's cache.
-GPU_TOKENS = 2**16
-CPU_TOKENS = 2**12
+GPU_TOKENS = 2**16  # in a batch: enough to fill it
+CPU_BYTES = 24 * 2**20  # of a batch's hidden layer: few enough to stay in cache, and in malloc's heap
 WORTH_COMPILING = 4096  # images
 FEATURE_BATCH = 4096
 
@@ -26,7 +25,10 @@ class Model:
         self.network, self.hooks = (network, tuner) if merged is None else (network.replaced(merged), _PLAIN)
         needed = {name: p for name, p in params.items() if merged is None or name.startswith("head.")}
         self.params = {name: p[None].to(self.runtime.device) for name, p in needed.items()}
-        self.batch = max(1, (GPU_TOKENS if self.runtime.gpu else CPU_TOKENS) // network.arch.tokens)
+        token_bytes = network.arch.hidden * self.runtime.dtype.itemsize
+        self.batch = max(
+            1, (GPU_TOKENS if self.runtime.gpu else CPU_BYTES // token_bytes) // network.arch.tokens
+        )
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, compiled: bool = False) -> tuple[Tensor, Tensor | None]:

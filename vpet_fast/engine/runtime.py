@@ -1,10 +1,8 @@
 """A device, a precision, and the fastest way to run there."""
 
 import contextlib
-import ctypes
 import functools
 import logging
-import platform
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from vpet_fast.engine import heap
 from vpet_fast.errors import VPetError
 from vpet_kernels import dispatch, rounding
 from vpet_kernels.packed import in_integers
@@ -52,7 +51,7 @@ class Runtime:
     def on(name: str | torch.device | None = None, precision: str = "auto") -> "Runtime":
         device = parse_device(name)
         if device.type == "cpu":
-            _keep_freed_memory()
+            heap.keep_freed_memory()
         elif not dispatch.use_triton(device):
             _say_once("Triton or a C compiler is missing: running uncompiled, without the fused kernels")
         # On a CPU, compiling whole blocks gains less than `fuses` does.
@@ -124,15 +123,6 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
     compiled = torch.compile(function, dynamic=False)
     return config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)(compiled)
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning a step's activations to the system, to fault them in again the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 2**25)
 
 
 class Graphed:
