@@ -60,7 +60,7 @@ class Peer:
 
     def run(self, function: Callable[..., None], *inputs: Tensor) -> None:
         backend = _BACKENDS.get(self.setup.attention)
-        with sdpa_kernel(backend) if backend else contextlib.nullcontext():
+        with self.runtime.stepping(), sdpa_kernel(backend) if backend else contextlib.nullcontext():
             self.graphed(function, *inputs) if self.setup.graphs else function(*inputs)
 
 

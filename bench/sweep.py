@@ -20,6 +20,7 @@ from bench.workloads import SHORT_RUN, Bench
 from vpet_fast import spec
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, Images, open_dataset
+from vpet_fast.engine import train
 from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
 from vpet_fast.launch import open_launcher
 from vpet_fast.pipeline import stages
@@ -66,7 +67,12 @@ def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, A
             key=lambda t: (t.lr, t.rank, t.drop_path),
         )
         images = jobs[0].trial.steps * jobs[0].trial.batch * len(jobs[0].trial.augment.split("+")) * len(jobs)
-        add("training", images, benches[jobs[0].backbone.name].train(trials))
+        stretch = (
+            trials[0].steps / jobs[0].trial.steps
+        )  # must not make ours compile where the real job would not
+        limits = {name: stretch * getattr(train, name) for name in ("WORTH_COMPILING", "WORTH_FUSING")}
+        with mock.patch.multiple(train, **limits):
+            add("training", images, benches[jobs[0].backbone.name].train(trials))
     for (name, peft), images in inferred.items():
         add("inference", images, benches[name].infer(peft, fp32=False))
     width = study.backbones[settings.student_family[0]].arch.width

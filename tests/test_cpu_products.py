@@ -116,7 +116,7 @@ def test_a_frozen_mlp_is_close_in_every_row(compiler, name):
 @torch.no_grad()
 def test_rounding_is_compiled_once_for_all_shapes(compiler):
     with torch.compiler.set_stance("fail_on_recompile"):
-        for shape in ((7, 384), (384, 384), (5000, 1152)):
+        for shape in ((1, 64), (7, 384), (384, 384), (5000, 1152)):
             codes, largest, _ = round_compiled(x := normal(*shape).bfloat16())
             assert ((codes.float() - 128) / 127 * largest - x).abs().le(largest.float() / 253).all()
 

@@ -34,7 +34,15 @@ class WiderLoRA(type(TUNERS["lora"])):
         return super().linear(block, name, x) * (2 if name == "mlp.fc1" else 1)
 
 
-OWN = {"in-place": InPlace(), "first-norm": FirstNorm(), "wider-lora": WiderLoRA()}
+class LateHooks(Tuner):
+    def __init__(self):
+        self.beside_attention = lambda block, x, normed, out: out + block["shared.shift"][:, None, None]
+        self.linear = lambda block, name, x: block.linear(name, x) / 2
+
+    init = InPlace.init
+
+
+OWN = {"late-hooks": LateHooks(), "in-place": InPlace(), "first-norm": FirstNorm(), "wider-lora": WiderLoRA()}
 
 
 @pytest.fixture(autouse=True)
@@ -84,10 +92,11 @@ def test_a_view_is_opened_once_a_step(tiny_dino, monkeypatch):
     assert [len(opening) for opening in opened] == 3 * 3 * [3]  # steps, views, and through the first MLP
 
 
-def test_large_trainables_do_not_wait_in_memory_together():
+def test_fewer_trials_take_turns_if_they_are_large_or_slow():
     net = network("in21k-s@random")
     depths = [stack_depth(net, Trial(peft, 1e-3), 24, 47) for peft in ("lora", "full")]
     assert depths == [24, 1] and 1 < stack_depth(net, Trial("lora", 1e-3), 24, 10_000) < 8
+    assert 1 < stack_depth(net, Trial("lora", 1e-3, batch=50_000), 24, 47) < 8
 
 
 def test_no_short_cut_passes_a_layer_that_a_subclass_wraps(tiny_dino):

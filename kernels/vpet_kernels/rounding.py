@@ -65,9 +65,8 @@ def round_compiled(
     grad: Tensor, activation: Activation | None = None, inputs: Tensor | None = None
 ) -> Rounded:
     """Of `grad`, after it has gone back through `activation(inputs)` if there is one."""
-    return Rounded(
-        *_compiled()(_any_shape(grad), activation, None if inputs is None else _any_shape(inputs)), 127
-    )
+    run = _compiled() if len(grad) > 1 else _round  # one row would need a variant, and only 8 are allowed
+    return Rounded(*run(_any_shape(grad), activation, None if inputs is None else _any_shape(inputs)), 127)
 
 
 def _any_shape(x: Tensor) -> Tensor:
@@ -87,4 +86,4 @@ def compiles() -> bool:
         cause = str(error.inner_exception).strip().partition("\n")[0]
         logging.getLogger("vpet_fast").warning("No working C++ compiler: running uncompiled (%s)", cause)
         return False
-    return True
+    return not torch._dynamo.config.disable  # as by TORCH_COMPILE_DISABLE

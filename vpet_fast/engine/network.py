@@ -157,8 +157,7 @@ class Network:
         if outer.keys() & self.outer.keys():
             return (pixels,)
         x = (self.runtime.compile(run_stem) if compiled else run_stem)(pixels, self.arch, self.outer, {})
-        hooks = ("enter", "linear", "beside_attention")
-        hooked = any(getattr(type(tuner), hook) is not getattr(Tuner, hook) for hook in hooks)
+        hooked = any(map(tuner.overrides, ("enter", "linear", "beside_attention")))
         if hooked or blocks[0].keys() & self.blocks[0].keys():
             return (x,)
         return _through_mlp(x, Block(self.arch, self.blocks[0], self.packed[0]), tuner, self.arch.depth == 1)

@@ -85,6 +85,10 @@ class Runtime:
         """Makes this the current GPU, which Triton and CUDA graphs launch on."""
         return torch.cuda.device(self.device if self.gpu else -1)
 
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Around a training step."""
+        return heap.for_all_sizes() if self.device.type == "cpu" else contextlib.nullcontext()
+
     def synchronize(self) -> None:
         if self.gpu:
             torch.cuda.synchronize(self.device)

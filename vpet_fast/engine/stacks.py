@@ -12,6 +12,7 @@ from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS
 
 WAITING_BYTES = 2**28  # of the trainables and optimiser states of the trials that take turns
+ROUND_FLOPS = 3e13  # of a step of them all, since progress and checkpoints wait for that
 
 
 def _at_once(network: Network, trial: Trial) -> bool:
@@ -25,15 +26,16 @@ def stack_depth(network: Network, trial: Trial, count: int, classes: int) -> int
     if count == 1 or (tuner.kind == "probe" and _at_once(network, trial)):
         return count
     trainables = sum(p.numel() for p in initial(network, trial, classes).values())
+    views = OBJECTIVES[trial.objective].views(trial).values()
     if runtime.gpu:
-        views = OBJECTIVES[trial.objective].views(trial).values()
         rows = trial.batch * arch.tokens * sum(view.grad for view in views)
         # A block saves 9 D and the MLP's hidden layer for each token, and more if its weights train.
         saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
         saved += saved // 2 * (tuner.kind == "full") + 20 * trainables
         fits = int(0.7 * runtime.free_memory() / saved)
     else:
-        fits = WAITING_BYTES // (12 * trainables)
+        flops = 2 * arch.flops * trial.batch * len(views)
+        fits = int(min(WAITING_BYTES / (12 * trainables), ROUND_FLOPS / flops))
     return math.ceil(count / math.ceil(count / max(1, fits)))
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from vpet_fast.data.augment import augment
-from vpet_fast.engine import heap
 from vpet_fast.engine.feed import Feed, shuffled
 from vpet_fast.engine.network import Network, Opening
 from vpet_fast.engine.optimizer import StackOptimizer
@@ -126,7 +125,7 @@ class Trainer:
             inputs = [next(keys)]
             for feed, order in zip(self.feeds.values(), orders, strict=True):
                 inputs += feed(np.stack([next(rows) for rows in order]))
-            with torch.enable_grad(), heap.for_all_sizes():
+            with torch.enable_grad(), self.runtime.stepping():
                 self.graphed(self._step, *inputs)
             self.done += 1
             yield self.done

@@ -45,10 +45,6 @@ class Tuner:
         """The layer "attn.qkv", "attn.proj", "mlp.fc1" or "mlp.fc2"."""
         return block.linear(name, x)
 
-    def wraps(self, name: str) -> bool:
-        """Whether `linear` may change that layer. The engine has short cuts past those it leaves alone."""
-        return type(self).linear is not Tuner.linear
-
     def beside_attention(self, block: Block, x: Tensor, normed: Tensor, out: Tensor) -> Tensor:
         """The residual stream after attention: `x` before it, `normed` its input, `out` after it."""
         return out
@@ -59,6 +55,14 @@ class Tuner:
     def head(self, block: Block, features: Tensor) -> Tensor:
         """[T, B, D] -> [T, B, C], in float32."""
         return block.linear("head", features)
+
+    def overrides(self, hook: str, base: "type[Tuner] | None" = None) -> bool:
+        """Whether that hook is not `base`'s, by default this class's. The engine cuts past idle hooks."""
+        return hook in self.__dict__ or getattr(type(self), hook) is not getattr(base or Tuner, hook)
+
+    def wraps(self, name: str) -> bool:
+        """Whether `linear` may change that layer."""
+        return self.overrides("linear")
 
     def merge(self, backbone: Backbone, params: Weights) -> Weights | None:
         """The backbone's weights that change when one trial is folded in, or None if it cannot be."""

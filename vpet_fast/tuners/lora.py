@@ -28,7 +28,7 @@ class LoRA(Tuner):
         return qkv.unflatten(1, x.shape[1:3])
 
     def wraps(self, name: str) -> bool:
-        return name == "attn.qkv" or type(self).linear is not LoRA.linear
+        return name == "attn.qkv" or self.overrides("linear", LoRA)
 
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
         merged = {}
