@@ -23,7 +23,6 @@ from vpet_fast.spec import PRESETS, Trial
 from vpet_fast.tuners import TUNERS
 
 IMAGES = 256
-CPU_TRIALS = 8  # one rate of the paper's grid; the whole grid shares a little more
 ENDLESS = 100_000  # steps
 SHORT_RUN = LONG_RUN - 1  # like a real teacher, whose augmentation is not compiled
 
@@ -85,8 +84,6 @@ class Bench:
             others["fp32"] = self._peer_step(model, first, FP32, data, images).warm(self.runtime)
 
         depth = stack_depth(self.network, max(trials, key=lambda t: t.rank or 0), len(trials), self.classes)
-        if not self.runtime.gpu:
-            depth = min(depth, CPU_TRIALS)
 
         def steps() -> Iterator[int]:  # set up in the first call, so that compiling there is counted
             yield from stack(self.network, trials[:depth], data).run()

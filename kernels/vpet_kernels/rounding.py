@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,9 @@ _SMALLEST = 1e-30  # a row of zeros needs a scale too
 # The minimax fit of (gelu'(x) - 1/2) / x in x^2 that reaches 0 and 1 at -4 and 4. It errs by 0.0012 at most,
 # which is less than rounding the slope to bf16 would.
 _GELU_SLOPE = (0.79315166, -0.25330896, 0.04984616, -5.8444378e-3, 4.0237833e-4, -1.4935106e-5, 2.2967578e-7)
-_OPTIONS: dict[str, Any] = {
+_OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
-    # The same parallel loops, whatever the first input's size and the number of threads then.
-    "cpp.dynamic_threads": True,
-    "cpp.min_chunk_size": 1,
+    "cpp.dynamic_threads": True,  # rather than as many as there are while compiling
 }
 
 
@@ -49,41 +47,46 @@ def _slope(activation: Activation, x: Tensor) -> Tensor:
     return 0.5 + x * total
 
 
-def _round(grad: Tensor, activation: Activation | None, inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-    x = grad.float() if activation is None or inputs is None else grad * _slope(activation, inputs.float())
+def _round(grad: Tensor, activation: Activation | None, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    x = grad.float() if activation is None else grad * _slope(activation, inputs.float())
     largest = x.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST).to(grad.dtype)
     # Rounding may have lowered `largest` by 2^-8 of itself, which 127.5 still holds.
     return (x * (127 / largest.float()) + 128.5).to(torch.uint8), largest
 
 
 @functools.cache
-def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(_round, dynamic=False, options=_OPTIONS)
+def _compiled(activation: Activation | None) -> Callable[..., tuple[Tensor, Tensor]]:
+    """For contiguous matrices of any size. Under `torch.compile`, guards and wrappers would add a fifth."""
+    from torch._inductor import standalone_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    trace = make_fx(lambda grad, inputs: _round(grad, activation, inputs), tracing_mode="symbolic")
+    graph = trace(*(torch.empty(4096, 384, dtype=torch.bfloat16) for _ in range(2)))
+    symbolic = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    return standalone_compile(
+        graph, symbolic, dynamic_shapes="from_graph", options={"config_patches": _OPTIONS}
+    )
 
 
 def round_compiled(
     grad: Tensor, activation: Activation | None = None, inputs: Tensor | None = None
 ) -> Rounded:
     """Of `grad`, after it has gone back through `activation(inputs)` if there is one."""
-    run = _compiled() if len(grad) > 1 else _round  # one row would need a variant, and only 8 are allowed
-    return Rounded(*run(_any_shape(grad), activation, None if inputs is None else _any_shape(inputs)), 127)
-
-
-def _any_shape(x: Tensor) -> Tensor:
-    """`dynamic=True` would also make variables of the constants, which costs half as much again."""
-    x = x.detach()
-    torch._dynamo.maybe_mark_dynamic(x, (0, 1))
-    return x
+    codes, largest = _compiled(activation)(grad, grad if inputs is None else inputs)
+    return Rounded(codes, largest, 127)
 
 
 @functools.cache
 def compiles() -> bool:
     """Found by trying, since a compiler may be too old or lack Python's headers. Says so once if not."""
+    from torch._dynamo import config, exc
+
+    if config.disable:  # by TORCH_COMPILE_DISABLE
+        return False
     try:
-        with torch.no_grad():  # as in a backward pass, which then needs no variant of its own
-            round_compiled(torch.ones(2, 64, dtype=torch.bfloat16))
-    except torch._dynamo.exc.BackendCompilerFailed as error:
+        _compiled(None)
+    except exc.BackendCompilerFailed as error:
         cause = str(error.inner_exception).strip().partition("\n")[0]
         logging.getLogger("vpet_fast").warning("No working C++ compiler: running uncompiled (%s)", cause)
         return False
-    return not torch._dynamo.config.disable  # as by TORCH_COMPILE_DISABLE
+    return True
