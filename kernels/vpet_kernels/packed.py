@@ -48,7 +48,7 @@ def _integer_product(weight: Tensor) -> Callable[[Rounded], Tensor]:
 
 
 def in_integers(dtype: torch.dtype) -> bool:
-    """Whether gradients take that way. In bf16 the forward pass has blurred them by more than integers do."""
+    """Whether gradients take that way. In bf16 the forward pass blurs them about as much as integers do."""
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
