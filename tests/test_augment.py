@@ -15,7 +15,16 @@ KEY = torch.tensor(7)
 
 
 def enhance(kind):
-    return lambda image, m: kind(image).enhance(0.05 + 0.9 * m)
+    """Blended in float64 and truncated: some versions of PIL truncate, as the paper's did, and some round."""
+
+    def apply(image, m):
+        enhancer, factor = kind(image), 0.05 + 0.9 * m
+        plain = np.float64(enhancer.degenerate)
+        blended = np.floor(plain + factor * (np.float64(image) - plain))
+        assert np.abs(blended - enhancer.enhance(factor)).max() <= 1
+        return Image.fromarray(blended.astype(np.uint8))
+
+    return apply
 
 
 def affine(place, in_sides):
@@ -28,7 +37,7 @@ def affine(place, in_sides):
 
 
 # operation: (PIL's at magnitude m, the levels by which a pixel may differ)
-# PIL truncates a rounded float where we truncate the exact value, which costs at most one level.
+# Two roundings of a factor may truncate to either side of a whole number, which costs at most one level.
 ORACLES = {
     A.IDENTITY: (lambda image, m: image, 0),
     A.AUTO_CONTRAST: (lambda image, m: ImageOps.autocontrast(image), 1),

@@ -1,4 +1,4 @@
-"""Weak, mild and strong augmentation of a batch, drawn per image, with PIL's arithmetic.
+"""Weak, mild and strong augmentation of a batch, drawn per image, with PIL 12's arithmetic.
 
 An operation is a look-up table, a blend or an affine gather, so a round is a few passes whatever was drawn.
 All arithmetic on pixels is exact, in integers or in floats with bits to spare, so every device gives the same
