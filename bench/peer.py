@@ -70,7 +70,8 @@ def fastest(
     """`search` is "greedy", one axis at a time; "eager", the same without compiling; or "full", every mix."""
     axes: dict[str, Sequence[Any]] = {
         "attention": [*_BACKENDS, "unfused"] if runtime.gpu else ["unfused", "default"],
-        "weights": ["bf16", "autocast"],
+        # Without bf16 instructions, bf16 takes nine times as long.
+        "weights": ["fp32"] if runtime.dtype == torch.float32 else ["bf16", "autocast"],
         "batch": batches,
         "compile": {"eager": ["no"], "greedy": ["no", "blocks"], "full": ["no", "blocks", "model"]}[search],
         # Graphs come first, so that launch overhead does not hide the differences between kernels.
