@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bench import plain
-from bench.peer import FP32, Peer, Setup
+from bench.peer import FP32, Peer, Setup, precisions
 from vpet_fast import backbones
 from vpet_fast.data import open_dataset
 from vpet_fast.engine import Data, Network, Runtime, Trainer, train
@@ -66,7 +66,8 @@ def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float)
     attention = "default" if runtime.gpu else "unfused"
     exact = peer_losses(FP32._replace(attention=attention))
     curves = {key: each.losses[0].cpu() for key, each in ours.items()}
-    curves |= {f"peer_{weights}": peer_losses(Setup(weights, attention)) for weights in ("bf16", "autocast")}
+    for weights in sorted(set(precisions(runtime)) - {"fp32"}):
+        curves[f"peer_{weights}"] = peer_losses(Setup(weights, attention))
     gaps = {key: round((curve - exact).abs().mean().item(), 5) for key, curve in curves.items()}
     ends = {key: round(curve[-20:].mean().item(), 4) for key, curve in (curves | {"fp32": exact}).items()}
     return gaps | {"steps": steps, "lr": lr, "loss_of_last_20_steps": ends}

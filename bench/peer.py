@@ -64,14 +64,18 @@ class Peer:
             self.graphed(function, *inputs) if self.setup.graphs else function(*inputs)
 
 
+def precisions(runtime: Runtime) -> list[str]:
+    """Those worth trying. Without bf16 instructions, a bf16 product takes nine times as long as in fp32."""
+    return ["fp32"] if runtime.dtype == torch.float32 else ["bf16", "autocast"]
+
+
 def fastest(
     make: Callable[[Setup], Contender], runtime: Runtime, search: str, batches: Sequence[int] = (0,)
 ) -> Contender:
     """`search` is "greedy", one axis at a time; "eager", the same without compiling; or "full", every mix."""
     axes: dict[str, Sequence[Any]] = {
         "attention": [*_BACKENDS, "unfused"] if runtime.gpu else ["unfused", "default"],
-        # Without bf16 instructions, bf16 takes nine times as long.
-        "weights": ["fp32"] if runtime.dtype == torch.float32 else ["bf16", "autocast"],
+        "weights": precisions(runtime),
         "batch": batches,
         "compile": {"eager": ["no"], "greedy": ["no", "blocks"], "full": ["no", "blocks", "model"]}[search],
         # Graphs come first, so that launch overhead does not hide the differences between kernels.

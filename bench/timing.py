@@ -75,11 +75,12 @@ def race(
     """Each one's median work a second, and the ratio of "ours" to it. `flops` are of a unit of work."""
     for contender in contenders.values():
         contender.warm(runtime)
-        if memory and not runtime.gpu:
-            contender.details["peak_mib"] = cpu_peak_mib(contender)
     turn = min(max(0.4, contenders["ours"].seconds), 3)  # as long as ours, so that noise evens out as much
     rates = dict(zip(contenders, take_turns(list(contenders.values()), runtime, rounds, turn), strict=True))
     medians = {name: statistics.median(values) for name, values in rates.items()}
+    if memory and not runtime.gpu:  # afterwards, since profiling fragments the heap
+        for contender in contenders.values():
+            contender.details["peak_mib"] = cpu_peak_mib(contender)
     ceiling = flops and runtime.product_rate()
     details = {
         name: {"min": _round(min(rates[name])), "max": _round(max(rates[name]))}

@@ -62,10 +62,20 @@ def _private_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("VPET_CACHE", str(tmp_path / "default-cache"))
 
 
+@pytest.fixture(scope="session", params=["bf16", "fp32-int8"])
+def rounding(request):
+    """A runtime that passes gradients as integers."""
+    if not (runtime := Runtime.on("cpu", request.param)).rounds:
+        pytest.skip(f"this CPU has no {request.param}")
+    return runtime
+
+
 @pytest.fixture(scope="session")
-def compiler():
-    if not Runtime.on("cpu").fuses:
-        pytest.skip("needs AVX-512 bf16 and a C++ compiler")
+def compiler(rounding):
+    """The same, where it can compile that."""
+    if not rounding.fuses:
+        pytest.skip("needs a C++ compiler")
+    return rounding
 
 
 @pytest.fixture(scope="session")

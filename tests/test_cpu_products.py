@@ -13,13 +13,12 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from vpet_fast.backbones import ACTIVATIONS
+from vpet_fast.engine import Runtime
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.linear import Linear
 from vpet_kernels.mlp import frozen_mlp
-from vpet_kernels.packed import in_integers, pack
+from vpet_kernels.packed import pack
 from vpet_kernels.rounding import round_compiled
-
-needs_bf16 = pytest.mark.skipif(pack(torch.ones(1, 1).bfloat16()) is None, reason="this CPU has no bf16")
 
 
 def normal(*shape, seed=0):
@@ -42,49 +41,54 @@ def row_errors(actual, expected):
 
 
 @pytest.fixture(scope="module", params=["eager", "compiled"])
-def packing(request):
+def packing(request, rounding):
     if request.param == "eager":
-        return pack
+        return lambda weight: pack(weight, rounds=True)
     request.getfixturevalue("compiler")
     return lambda weight: pack(weight).fused
 
 
-@needs_bf16
 @settings(derandomize=True, max_examples=15, deadline=None)
 @given(st.integers(1, 70), st.integers(30, 200), st.integers(30, 200))
-def test_an_integer_gradient_is_close_in_every_row_whatever_its_size(packing, rows, inputs, outputs):
-    weight = (normal(outputs, inputs) * torch.logspace(-0.5, 0.5, inputs)).bfloat16()
-    grad = (normal(rows, outputs, seed=1) * torch.logspace(-12, 6, rows)[:, None]).bfloat16()
+def test_an_integer_gradient_is_close_in_every_row_whatever_its_size(
+    rounding, packing, rows, inputs, outputs
+):
+    weight = (normal(outputs, inputs) * torch.logspace(-0.5, 0.5, inputs)).to(rounding.dtype)
+    grad = (normal(rows, outputs, seed=1) * torch.logspace(-12, 6, rows)[:, None]).to(rounding.dtype)
     assert row_errors(packing(weight).backward(grad), grad.double() @ weight.double()).max() < 0.04
 
 
-@needs_bf16
-def test_integer_rounding_has_no_bias(packing):
-    weight, grad = torch.eye(64).bfloat16(), normal(4000, 64).bfloat16()
+def test_the_largest_codes_and_weights_do_not_saturate(rounding, packing):
+    weight = torch.tensor([1, -1], dtype=rounding.dtype).repeat(64, 16)
+    grad = weight.T.contiguous()
+    assert_close(packing(weight).backward(grad), grad @ weight)
+
+
+def test_integer_rounding_has_no_bias(rounding, packing):
+    weight, grad = torch.eye(64, dtype=rounding.dtype), normal(4000, 64).to(rounding.dtype)
     error = packing(weight).backward(grad).double() - grad
     assert abs(error.mean()) < 2e-4 and abs((error * grad).mean()) < 1e-3
 
 
-@needs_bf16
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_zero_gradient_stays_zero_and_a_diverged_one_diverged(packing, bad):
-    grad = normal(3, 40).bfloat16()
+def test_a_zero_gradient_stays_zero_and_a_diverged_one_diverged(rounding, packing, bad):
+    grad = normal(3, 40).to(rounding.dtype)
     grad[0], grad[1, 5] = 0, bad
-    zero, diverged, sound = packing(normal(40, 24).bfloat16()).backward(grad)
+    zero, diverged, sound = packing(normal(40, 24).to(grad.dtype)).backward(grad)
     assert (zero == 0).all() and not diverged.isfinite().any() and sound.isfinite().all()
 
 
 def test_no_code_wraps_around_whatever_the_largest_value(compiler):
     """Every bf16 input from 0.5 to 4 scales the gradient by another factor, which `largest` must round."""
     inputs = torch.arange(0x3F00, 0x4080, dtype=torch.int16).view(torch.bfloat16)[:, None].repeat(1, 64)
-    grad = torch.tensor([1.0, -1.0]).repeat(len(inputs), 32).bfloat16()
-    codes = round_compiled(grad, F.gelu, inputs).codes
-    assert (codes[:, 0::2] >= 254).all() and (codes[:, 1::2] <= 2).all()
+    grad = torch.tensor([1.0, -1.0]).repeat(len(inputs), 32).to(compiler.dtype)
+    codes, _, levels = round_compiled(grad, F.gelu, inputs.to(grad.dtype))
+    assert (codes[:, 0::2] >= 2 * levels).all() and (codes[:, 1::2] <= 2).all()
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_the_compiled_slope_of_an_activation_is_right_everywhere(compiler, name):
-    x = torch.cat([torch.linspace(-8, 8, 1001), torch.tensor([-3e4, -50, 50, 3e4])]).bfloat16()
+    x = torch.cat([torch.linspace(-8, 8, 1001), torch.tensor([-3e4, -50, 50, 3e4])]).to(compiler.dtype)
     inputs = x[:, None].repeat(1, 2)
     codes, largest, levels = round_compiled(torch.ones_like(inputs), ACTIVATIONS[name], inputs)
     slope = (codes[:, 0].double() - levels - 1) / levels * largest[:, 0]
@@ -95,11 +99,11 @@ def test_the_compiled_slope_of_an_activation_is_right_everywhere(compiler, name)
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_a_frozen_mlp_is_close_in_every_row(compiler, name):
-    x, activation = normal(1, 3, 21, 48).bfloat16(), ACTIVATIONS[name]
+    x, activation = normal(1, 3, 21, 48).to(compiler.dtype), ACTIVATIONS[name]
     w1, b1, w2, b2 = (
-        (normal(*shape, seed=3) / 5).bfloat16() for shape in ([190, 48], [190], [48, 190], [48])
+        (normal(*shape, seed=3) / 5).to(x.dtype) for shape in ([190, 48], [190], [48, 190], [48])
     )
-    sizes = torch.logspace(-10, 4, 21)[:, None].bfloat16()
+    sizes = torch.logspace(-10, 4, 21)[:, None].to(x.dtype)
 
     def ours(x):
         return frozen_mlp(x, Linear(w1, b1, pack(w1).fused), activation, Linear(w2, b2, pack(w2).fused))
@@ -109,17 +113,19 @@ def test_a_frozen_mlp_is_close_in_every_row(compiler, name):
 
     y, grad = with_gradients(lambda x: ours(x) * sizes, x)
     expected = with_gradients(lambda x: exact(x) * sizes, x.double())
-    assert row_errors(y, expected[0]).max() < 0.01 and row_errors(grad, expected[1]).max() < 0.03
+    limit = 0.03 if x.dtype == torch.bfloat16 else 0.04  # for codes of 8 bits, or 7
+    assert row_errors(y, expected[0]).max() < 0.01 and row_errors(grad, expected[1]).max() < limit
     assert row_errors(ours(x), exact(x.double())).max() < 0.01  # with no backward pass to come
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (7, 5), (384, 384), (5000, 1153)])
 def test_compiled_rounding_is_within_half_a_step_for_any_shape(compiler, shape):
-    codes, largest, _ = round_compiled(x := normal(*shape).bfloat16())
-    assert ((codes.float() - 128) / 127 * largest - x).abs().le(largest.float() / 253).all()
+    codes, largest, levels = round_compiled(x := normal(*shape).to(compiler.dtype))
+    steps = (x.double() / largest * levels + levels + 1 - codes).abs()
+    assert steps.max() < 0.502
 
 
-@pytest.mark.skipif(not in_integers(torch.bfloat16), reason="needs AVX-512 bf16")
+@pytest.mark.skipif(not Runtime.on("cpu").rounds, reason="this CPU compiles nothing")
 def test_without_a_compiler_a_long_run_says_so_once_and_trains(tiny_dino, tmp_path):
     script = f"""
 from stacks import network, train
@@ -127,7 +133,7 @@ from vpet_fast.engine import train as module
 from vpet_fast.spec import Trial
 module.WORTH_FUSING = 0
 for _ in range(2):
-    losses = train(network({tiny_dino!r}, precision="bf16"), [Trial("lora", 1e-2, epochs=9)]).losses[0]
+    losses = train(network({tiny_dino!r}, precision="auto"), [Trial("lora", 1e-2, epochs=9)]).losses[0]
     assert losses[-1] < losses[0] / 2
 """
     env = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
@@ -139,11 +145,20 @@ for _ in range(2):
     assert done.stderr.count("running uncompiled") == 1 and "Traceback" not in done.stderr
 
 
-def test_an_fp32_gradient_is_exact():
-    x, weight, bias = normal(5, 24), normal(40, 24), normal(40)
+@pytest.mark.parametrize("rows", [5, 300])
+def test_an_fp32_gradient_is_exact(rows):
+    x, weight, bias = normal(rows, 24), normal(40, 24), normal(40)
     ours = with_gradients(pack(weight.float()), x.float(), bias.float())
     expected = with_gradients(lambda x, bias: F.linear(x, weight, bias), x, bias)
     assert_close(ours, expected, check_dtype=False, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [5, 300])
+def test_an_fp32_mlp_is_exact_at_inference(rows):
+    x, w1, b1, w2, b2 = (normal(*shape) / 3 for shape in ([rows, 24], [40, 24], [40], [24, 40], [24]))
+    first, second = (Linear(w.float(), b.float(), pack(w.float())) for w, b in ((w1, b1), (w2, b2)))
+    expected = F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
+    assert_close(frozen_mlp(x.float(), first, F.gelu, second), expected.float())
 
 
 @pytest.mark.parametrize("score", [0, 60, 85, 400, -60, -95, -400])

@@ -65,7 +65,7 @@ def test_every_method_starts_unchanged_learns_and_stacks(tiny_dino, peft, object
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp32-int8"])
 @pytest.mark.parametrize("peft", ["lora", "adaptformer", "full"])
 def test_a_diverging_trial_leaves_its_neighbours_unchanged(tiny_clip, peft, precision, device):
     net, good = network(tiny_clip, device, precision), trial(peft)
@@ -179,7 +179,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: real(f, backend=counter, fullgraph=True, **options)
     )
-    monkeypatch.setattr("vpet_fast.engine.network.pack", lambda weight: None)  # as on a GPU
+    monkeypatch.setattr("vpet_fast.engine.network.pack", lambda *_: None)  # as on a GPU
     monkeypatch.setattr("vpet_fast.engine.train.LONG_RUN", 0)
     monkeypatch.setattr("vpet_fast.engine.train.WORTH_COMPILING", 0)
     monkeypatch.setattr("vpet_fast.engine.infer.WORTH_COMPILING", 0)

@@ -90,7 +90,10 @@ def test_a_compiled_grid_stopped_between_two_turns_ends_with_the_same_bits(
     sweep, monkeypatch, compiler, peft
 ):
     monkeypatch.setattr("vpet_fast.engine.train.WORTH_FUSING", 0)
-    steps, run = Steps(monkeypatch, lambda trial: True), partial(sweep, peft=peft, precision="bf16")
+    steps, run = (
+        Steps(monkeypatch, lambda trial: True),
+        partial(sweep, peft=peft, precision=compiler.precision),
+    )
     _, unbroken = run("unbroken")
     steps.interrupt(3, lambda: run("broken"))
     assert contents(run("broken")[1]) == contents(unbroken)

@@ -1,6 +1,7 @@
 """What trials share: their views, and the forward pass up to the first trainable."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def test_going_on_from_an_opening_is_the_whole_forward_pass(tmp_path, peft, dept
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp32-int8"])
 @pytest.mark.parametrize(
     ("peft", "objective"),
     [(name, "supervised") for name in ("lora", "adaptformer", "bitfit", "in-place")]
@@ -110,7 +111,7 @@ def test_no_short_cut_passes_a_layer_that_a_subclass_wraps(tiny_dino):
 
 @pytest.mark.parametrize("peft", [name for name, tuner in TUNERS.items() if tuner.kind == "peft"])
 def test_a_cpus_compiled_gradients_are_as_close_to_fp32_as_its_eager_ones(tiny_dino, compiler, peft):
-    exact, low = network(tiny_dino), network(tiny_dino, precision="bf16")
+    exact, low = network(tiny_dino), network(tiny_dino, precision=compiler.precision)
     params = stacked(random_params(exact, peft))
 
     def gradient(net):
@@ -119,5 +120,18 @@ def test_a_cpus_compiled_gradients_are_as_close_to_fp32_as_its_eager_ones(tiny_d
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(params.values()))])
 
     expected = gradient(exact)
-    eager, fused = ((gradient(net) - expected).norm() / expected.norm() for net in (low, low.fused()))
-    assert eager != fused and fused < min(0.1, 1.2 * eager)
+    eager = (gradient(low) - expected).norm() / expected.norm()
+    with mock.patch("vpet_kernels.packed.round_eagerly", side_effect=AssertionError):
+        fused = (gradient(low.fused()) - expected).norm() / expected.norm()
+    assert 0 < fused < min(0.1, 1.2 * eager)
+
+
+def test_fp32_int8_differs_from_fp32_in_its_gradients_alone(tiny_dino):
+    if not (low := network(tiny_dino, precision="fp32-int8")).runtime.rounds:
+        pytest.skip("this CPU has no fp32-int8")
+    params = stacked(random_params(low, "lora"))
+    ours, exact = (net.features(PIXELS[None], TUNERS["lora"], params) for net in (low, network(tiny_dino)))
+    rounded, expected = (
+        torch.autograd.grad(x[..., 0].sum(), params["blocks.0.lora.b"])[0] for x in (ours, exact)
+    )
+    assert torch.equal(ours, exact) and 1e-4 < (rounded - expected).norm() / expected.norm() < 0.05

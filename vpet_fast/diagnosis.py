@@ -9,7 +9,6 @@ import torch
 from vpet_fast import __version__, kmeans
 from vpet_fast.engine import Runtime
 from vpet_kernels import checks, dispatch
-from vpet_kernels.packed import in_integers
 
 _LIBRARIES = ("torch", "timm", "triton", "faiss-gpu", "faiss-cpu", "numpy", "pillow")
 
@@ -31,7 +30,7 @@ def _examine(runtime: Runtime) -> dict[str, Any]:
     dtype = torch.float32 if dispatch.INTERPRETED else runtime.dtype
     with runtime.active():
         results = [checks.check(name, runtime.device, dtype) for name in checks.OPS]
-    fuses = not runtime.gpu and in_integers(runtime.dtype) and dispatch.HAS_COMPILER
+    fuses = runtime.rounds and dispatch.HAS_COMPILER
     return {
         "device": str(runtime.device),
         "description": runtime.description,

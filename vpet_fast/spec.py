@@ -19,7 +19,7 @@ from vpet_fast.errors import VPetError
 Spec = TypeVar("Spec", "Settings", "Grid")
 
 AUGMENTATIONS = ("none", "weak", "mild", "strong", "weak+strong")
-PRECISIONS = ("auto", "bf16", "fp16", "fp32")
+PRECISIONS = ("auto", "bf16", "fp16", "fp32", "fp32-int8")
 MAX_IMAGE_SIZE = 1024
 
 

@@ -29,7 +29,7 @@ experiment = several(
     click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images."),
     click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),
     click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
-    click.option("--precision", metavar="NAME", help="auto, bf16, fp16 or fp32.  [default: auto]"),
+    click.option("--precision", metavar="NAME", help="auto, bf16, fp16, fp32 or fp32-int8.  [default: auto]"),
     click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
     click.option(
         "--slurm",

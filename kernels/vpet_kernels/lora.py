@@ -1,5 +1,6 @@
 """A frozen linear layer with a LoRA update for each trial: x W^T + bias + dropout(x) A^T B^T."""
 
+import torch
 from torch import Tensor
 
 from vpet_kernels.dispatch import HAS_TRITON, use_triton
@@ -22,7 +23,9 @@ def reference(
 ) -> Tensor:
     # Dropout's scale goes on the rank-r tensor, which is a hundredth the size of x.
     low = linear(x, Linear(a)) if mask is None else linear(x * kept(mask, x.dtype), Linear(a)) / (1 - mask.p)
-    return linear(x, Linear(weight, bias, packed)).baddbmm_(low, b.mT)
+    # In this layout, MKL takes the gradient of `low` up to five times as fast.
+    up = b.mT.contiguous() if x.dtype == torch.float32 else b.mT
+    return linear(x, Linear(weight, bias, packed)).baddbmm_(low, up)
 
 
 def lora(

@@ -133,10 +133,11 @@ class Network:
         outer, blocks = _split(state, self.arch.depth)
         self.outer = self.outer | outer
         self.blocks = [old | new for old, new in zip(self.blocks, blocks, strict=True)]
-        self.packed = [
-            old | {n.removesuffix(".weight"): p for n, w in new.items() if w.ndim == 2 and (p := pack(w))}
-            for old, new in zip(self.packed, blocks, strict=True)
-        ]
+        self.packed = [old | self._pack(new) for old, new in zip(self.packed, blocks, strict=True)]
+
+    def _pack(self, block: Weights) -> dict[str, Packed]:
+        matrices = {name.removesuffix(".weight"): w for name, w in block.items() if w.ndim == 2}
+        return {name: p for name, w in matrices.items() if (p := pack(w, self.runtime.rounds))}
 
     def replaced(self, state: Weights) -> "Network":
         """This network with some frozen weights changed; the others are shared."""

@@ -17,7 +17,7 @@ from vpet_fast.errors import VPetError
 from vpet_kernels import dispatch, rounding
 from vpet_kernels.packed import in_integers
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp32-int8": torch.float32}
 
 
 def parse_device(name: str | torch.device | None = None) -> torch.device:
@@ -35,9 +35,7 @@ def best_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     # Without bf16 instructions, bf16 is slower than fp32.
-    return (
-        "bf16" if torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported() else "fp32"
-    )
+    return next((name for name in ("bf16", "fp32-int8") if in_integers(DTYPES[name])), "fp32")
 
 
 @dataclass(frozen=True)
@@ -74,9 +72,14 @@ class Runtime:
         return f"CPU, {threads} thread{'s' * (threads > 1)}, {self.precision}"
 
     @property
+    def rounds(self) -> bool:
+        """Whether gradients pass through frozen layers as integers."""
+        return self.device.type == "cpu" and self.precision != "fp32" and in_integers(self.dtype)
+
+    @property
     def fuses(self) -> bool:
-        """Whether a CPU can compile the rounding of its gradients. Asking may take seconds."""
-        return self.device.type == "cpu" and in_integers(self.dtype) and rounding.compiles()
+        """Whether that rounding can be compiled. Asking may take seconds."""
+        return self.rounds and rounding.compiles(self.dtype)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _compile(function) if self.compiled else function
