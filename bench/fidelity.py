@@ -66,8 +66,7 @@ def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float)
     attention = "default" if runtime.gpu else "unfused"
     exact = peer_losses(FP32._replace(attention=attention))
     curves = {key: each.losses[0].cpu() for key, each in ours.items()}
-    for weights in sorted(set(precisions(runtime)) - {"fp32"}):
-        curves[f"peer_{weights}"] = peer_losses(Setup(weights, attention))
+    curves |= {f"peer_{w}": peer_losses(Setup(w, attention)) for w in precisions(runtime) if w != "fp32"}
     gaps = {key: round((curve - exact).abs().mean().item(), 5) for key, curve in curves.items()}
     ends = {key: round(curve[-20:].mean().item(), 4) for key, curve in (curves | {"fp32": exact}).items()}
     return gaps | {"steps": steps, "lr": lr, "loss_of_last_20_steps": ends}

@@ -13,12 +13,13 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from vpet_fast.backbones import ACTIVATIONS
-from vpet_fast.engine import Runtime
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.linear import Linear
 from vpet_kernels.mlp import frozen_mlp
-from vpet_kernels.packed import pack
+from vpet_kernels.packed import in_integers, pack
 from vpet_kernels.rounding import round_compiled
+
+LEVELS = {torch.bfloat16: 127, torch.float32: 63}  # of compiled codes, on each side of zero
 
 
 def normal(*shape, seed=0):
@@ -82,8 +83,8 @@ def test_no_code_wraps_around_whatever_the_largest_value(compiler):
     """Every bf16 input from 0.5 to 4 scales the gradient by another factor, which `largest` must round."""
     inputs = torch.arange(0x3F00, 0x4080, dtype=torch.int16).view(torch.bfloat16)[:, None].repeat(1, 64)
     grad = torch.tensor([1.0, -1.0]).repeat(len(inputs), 32).to(compiler.dtype)
-    codes, _, levels = round_compiled(grad, F.gelu, inputs.to(grad.dtype))
-    assert (codes[:, 0::2] >= 2 * levels).all() and (codes[:, 1::2] <= 2).all()
+    codes = round_compiled(grad, F.gelu, inputs.to(grad.dtype)).codes
+    assert (codes[:, 0::2] >= 2 * LEVELS[grad.dtype]).all() and (codes[:, 1::2] <= 2).all()
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -121,11 +122,11 @@ def test_a_frozen_mlp_is_close_in_every_row(compiler, name):
 @pytest.mark.parametrize("shape", [(1, 64), (7, 5), (384, 384), (5000, 1153)])
 def test_compiled_rounding_is_within_half_a_step_for_any_shape(compiler, shape):
     codes, largest, levels = round_compiled(x := normal(*shape).to(compiler.dtype))
-    steps = (x.double() / largest * levels + levels + 1 - codes).abs()
-    assert steps.max() < 0.502
+    assert levels == LEVELS[x.dtype]
+    assert (x.double() / largest * levels + levels + 1 - codes).abs().max() <= 127 / 253
 
 
-@pytest.mark.skipif(not Runtime.on("cpu").rounds, reason="this CPU compiles nothing")
+@pytest.mark.skipif(not in_integers(torch.float32), reason="this CPU compiles nothing")
 def test_without_a_compiler_a_long_run_says_so_once_and_trains(tiny_dino, tmp_path):
     script = f"""
 from stacks import network, train
