@@ -14,11 +14,11 @@ import torch
 from bench import accuracy
 from bench.timing import Contender, race
 from bench.workloads import ENDLESS, Bench
-from vpet_fast import VPetError, kmeans
-from vpet_fast.diagnosis import versions
-from vpet_fast.engine import Runtime
+from vpet_fast import VPetError
+from vpet_fast.config import Trial, default_cache
+from vpet_fast.devices import Runtime, faiss_index
+from vpet_fast.devices.versions import versions
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.spec import Trial, default_cache
 from vpet_fast.tuners import TUNERS
 
 Results = Iterator[tuple[str, dict[str, Any]]]
@@ -223,7 +223,10 @@ def validators(bench: Bench) -> Results:
         "ours": Contender(contenders(trials, device)["ours"], trials, warm_up=1),
         "peer": Contender(contenders(1, device)["peer"], warm_up=0),
     }
-    yield "validators", race(sides, bench.runtime, min(2, bench.rounds)) | {"faiss": kmeans.location(device)}
+    yield (
+        "validators",
+        race(sides, bench.runtime, min(2, bench.rounds)) | {"faiss": faiss_index.location(device)},
+    )
 
 
 @command

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bench import scenarios
-from vpet_fast import spec
+from vpet_fast import config
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, open_dataset
 from vpet_fast.launch import open_launcher
-from vpet_fast.pipeline import stages
-from vpet_fast.runner import Runner
-from vpet_fast.study import Study
+from vpet_fast.launch.scheduler import Scheduler
+from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes.stages import stages
 
 POOL = 1000
 # For a CPU. The paper's side searches only the teachers' learning rate.
@@ -47,13 +47,13 @@ def _open(argument: str, seed: int, cache: Path, full: bool) -> Dataset:
     return open_dataset(source, shots=int(shots), seed=seed, cache_dir=cache, max_pool=None if full else POOL)
 
 
-def _run(runner: Runner, data: Dataset, settings: spec.Settings) -> Row:
-    study = Study(data, settings, runner.launcher.runtime.precision)
-    outcome = runner.run(partial(stages, study))
+def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings) -> Row:
+    builder = JobBuilder(data, settings, scheduler.launcher.runtime.precision)
+    outcome = scheduler.run(partial(stages, builder))
     models = outcome.models | {"v-pet": outcome.final.winner}  # also of an ablation with another method
-    row = {name: outcome.accuracy(model, runner.worker) for name, model in models.items()}
-    truth = scenarios.hidden_labels(data, study.data.validation)
-    guesses = study.outputs(outcome.final.winner, "validation").logits(runner.worker).argmax(1)
+    row = {name: outcome.accuracy(model, scheduler.context) for name, model in models.items()}
+    truth = scenarios.hidden_labels(data, builder.data.validation)
+    guesses = builder.outputs(outcome.final.winner, "validation").logits(scheduler.context).argmax(1)
     return row | {"validation": 100 * float((guesses == truth)[truth >= 0].mean())}
 
 
@@ -71,11 +71,11 @@ def measure(
     runs: list[tuple[str, int]] = [("fast", seed) for seed in range(seeds)]
     runs += [("paper", seed) for seed in range(paper_seeds)] + [(name, 0) for name in ablate]
     with contextlib.closing(open_launcher(Cache(cache))) as launcher:
-        runner = Runner(launcher, progress=False)
+        scheduler = Scheduler(launcher, progress=False)
         for recipe, seed in runs:
             preset = "paper" if recipe == "paper" else "fast"
             changes = ({} if full else CUT[preset]) | ABLATIONS.get(recipe, {})
-            settings = spec.resolve(preset=preset, seed=seed, **changes)
+            settings = config.resolve(preset=preset, seed=seed, **changes)
             for argument in data:
                 plain = _open(argument, seed, cache, full)
                 variants = {plain.name: plain}
@@ -85,7 +85,7 @@ def measure(
                         plain, _open(outliers, 0, cache, True).pool
                     )
                 for name, dataset in variants.items():
-                    yield {"data": name, "recipe": recipe, "seed": seed} | _run(runner, dataset, settings)
+                    yield {"data": name, "recipe": recipe, "seed": seed} | _run(scheduler, dataset, settings)
 
 
 def tables(rows: list[Row]) -> str:

@@ -12,23 +12,24 @@ import torch
 
 from bench import plain
 from bench.peer import FP32, Peer, Setup, precisions
-from vpet_fast import backbones
+from vpet_fast import encoders
+from vpet_fast.config import Trial
 from vpet_fast.data import open_dataset
-from vpet_fast.engine import Data, Network, Runtime, Trainer, train
-from vpet_fast.engine.feed import shuffled
+from vpet_fast.devices import Runtime
+from vpet_fast.engine import Network, Trainer, TrainingData, train
+from vpet_fast.engine.loader import shuffled
 from vpet_fast.engine.optimizer import schedule
-from vpet_fast.spec import Trial
 from vpet_fast.tuners import Block
 
 
 def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float) -> dict[str, Any]:
     """The mean distance from the fp32 loss. All start alike, see the same batches and drop nothing."""
-    backbone = backbones.load(name, image_size)
+    backbone = encoders.load(name, image_size)
     with tempfile.TemporaryDirectory() as folder:
         digits = open_dataset("digits", shots=60, cache_dir=Path(folder))
     pixels = np.stack(list(digits.labeled.read(backbone.arch.image_size)))  # type: ignore[arg-type]
     trial = Trial("lora", lr, rank=4, augment="none", batch=16, epochs=steps)
-    network, data = Network(backbone, runtime), Data(pixels, digits.labels, 10)
+    network, data = Network(backbone, runtime), TrainingData(pixels, digits.labels, 10)
     with mock.patch.multiple(train, WORTH_COMPILING=0, WORTH_FUSING=0):  # the path of a long run
         trainer = Trainer(network, [trial], data)
     with mock.patch.multiple(train, WORTH_COMPILING=math.inf, WORTH_FUSING=math.inf):

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.timing import Contender, take_turns
-from vpet_fast.engine import Runtime
-from vpet_fast.engine.runtime import Graphed
+from vpet_fast.devices import Runtime
+from vpet_fast.devices.runtime import GraphRunner
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -41,7 +41,7 @@ class Peer:
         self.low = torch.float16 if runtime.precision == "fp16" else torch.bfloat16
         self.dtype = self.low if setup.weights == "bf16" else torch.float32
         self.model = copy.deepcopy(model).to(runtime.device, self.dtype)
-        self.graphed = Graphed(runtime)
+        self.graphed = GraphRunner(runtime)
         for module in self.model.modules():
             if hasattr(module, "fused_attn"):
                 module.fused_attn = setup.attention != "unfused"

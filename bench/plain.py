@@ -7,7 +7,7 @@ import torch
 from timm.layers import get_act_layer
 from torch import Tensor, nn
 
-from vpet_fast.backbones import Backbone, sources
+from vpet_fast.encoders import Backbone, sources
 
 DROPOUT = 0.1
 

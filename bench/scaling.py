@@ -21,15 +21,16 @@ import numpy as np
 import psutil
 
 from bench import tiny
-from vpet_fast import backbones, spec
+from vpet_fast import config, encoders
 from vpet_fast.cache import Cache
 from vpet_fast.data import open_dataset
-from vpet_fast.engine import Data, Network, Runtime, Trainer
-from vpet_fast.engine.feed import mapping_of, shuffled
+from vpet_fast.devices import Runtime
+from vpet_fast.engine import Network, Trainer, TrainingData
+from vpet_fast.engine.loader import mapping_of, shuffled
 from vpet_fast.launch import Launcher
-from vpet_fast.pipeline import stages
-from vpet_fast.runner import Procedure, Read, Runner
-from vpet_fast.study import Study
+from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stages
+from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes.stages import stages
 
 FILES = 4000  # distinct images; a larger pool repeats them, and decodes every repeat
 
@@ -65,20 +66,22 @@ def _sweep(folder: Path, pool: int, batch: int, device: str | None) -> dict[str,
     grid = {"epochs": 1, "batch": batch, "lr": 1e-2, "probe_lr": 1e-2, "rank": 4, "drop_path": 0.0}
     grids = {"teachers": grid | {"augment": "weak"}, "students": grid}
     name = tiny.backbone(folder / "backbone")
-    settings = spec.resolve(None, "paper", backbones=[name], image_size=tiny.SIZE, precision="fp32", **grids)
+    settings = config.resolve(
+        None, "paper", backbones=[name], image_size=tiny.SIZE, precision="fp32", **grids
+    )
     data = open_dataset(
         folder / "images", shots=1, seed=0, data_dir=None, cache_dir=cache.root, max_pool=None
     )
     data = dataclasses.replace(data, pool=data.pool.take(np.arange(pool) % len(data.pool)))
-    study = Study(data, settings, "fp32")
+    builder = JobBuilder(data, settings, "fp32")
 
-    def metered(read: Read) -> Procedure[None]:
-        for stage in stages(study, read):
+    def metered(read: ResultLookup) -> Stages[None]:
+        for stage in stages(builder, read):
             meter.leave()
             meter.enter(stage.title)
             yield stage
 
-    Runner(Launcher(cache, device), progress=False).run(metered)
+    Scheduler(Launcher(cache, device), progress=False).run(metered)
     meter.leave()
     meter.stopped.set()
     return meter.stages
@@ -111,10 +114,10 @@ def streaming(
     device: str | None = None,
 ) -> dict[str, float]:
     """Images a second of LoRA training from memory, and from an entry whose pages are dropped each round."""
-    network = Network(backbones.load(backbone, size), Runtime.on(device))
+    network = Network(encoders.load(backbone, size), Runtime.on(device))
     size, count = network.arch.image_size, 2000
     pixels = np.random.default_rng(0).integers(0, 256, (count, 3, size, size), np.uint8)
-    trial = spec.Trial("lora", 1e-3, 4, batch=batch, epoch_steps=steps * rounds + 3)
+    trial = config.Trial("lora", 1e-3, 4, batch=batch, epoch_steps=steps * rounds + 3)
     with tempfile.TemporaryDirectory() as folder:
         cache = Cache(folder)
         with cache.write("pixels", "pool") as writer:
@@ -124,13 +127,13 @@ def streaming(
         assert entry and mapping
         runs: dict[str, Iterator[object]] = {}
         for name, array in (("resident", pixels), ("streamed", entry.arrays["inputs"])):
-            trainer = Trainer(network, [trial], Data(array, np.arange(count) % 10, 10))
+            trainer = Trainer(network, [trial], TrainingData(array, np.arange(count) % 10, 10))
             if name == "streamed":
-                trainer.feeds["labeled"].resident = None
+                trainer.loaders["labeled"].resident = None
             runs[name] = trainer.run()
             for _ in range(3):  # compilation and graph capture
                 next(runs[name])
-        runs["feed alone"] = map(trainer.feeds["labeled"], shuffled(count, batch, [0]))
+        runs["feed alone"] = map(trainer.loaders["labeled"], shuffled(count, batch, [0]))
         best = dict.fromkeys(runs, 0.0)
         with cache.path("pixels", "pool").open("rb") as file:
             for name in [*runs] * rounds:

@@ -11,24 +11,25 @@ from unittest import mock
 
 import vpet_fast
 from bench.reading import write_classes
-from vpet_fast import smoothing, validators
+from vpet_fast import validators
 from vpet_fast.data import Images
-from vpet_fast.engine import Model, Trainer
-from vpet_fast.runner import Runner
+from vpet_fast.engine import InferenceModel, Trainer
+from vpet_fast.labeling import propagation
+from vpet_fast.launch.scheduler import Scheduler
 
 _WORK = [
     (Trainer, "_step"),
-    (Model, "__call__"),
+    (InferenceModel, "__call__"),
     (validators, "score"),
-    (smoothing, "embed"),
-    (smoothing, "smooth"),
+    (propagation, "embed"),
+    (propagation, "smooth"),
 ]
 
 
 def measure(images: int, classes: int, **settings: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Real work is decoding, training steps, forward passes, validators and smoothing. On a CPU only."""
     work: dict[str, float] = defaultdict(float)
-    stage, launch, read = [""], Runner._launch, Images.read
+    stage, launch, read = [""], Scheduler._launch, Images.read
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -39,9 +40,9 @@ def measure(images: int, classes: int, **settings: Any) -> Iterator[tuple[str, d
 
         return call
 
-    def titled(runner: Runner, title: str, waves: Any) -> None:
+    def titled(scheduler: Scheduler, title: str, waves: Any) -> None:
         stage.append(title)
-        launch(runner, title, waves)
+        launch(scheduler, title, waves)
 
     def decoded(images: Images, size: int) -> Iterator[Any]:
         pixels, fetch = read(images, size), timed(next)
@@ -51,7 +52,7 @@ def measure(images: int, classes: int, **settings: Any) -> Iterator[tuple[str, d
         folder = Path(name)
         write_classes(folder / "photos", classes, images)
         changes = [(owner, key, timed(getattr(owner, key))) for owner, key in _WORK]
-        for change in (*changes, (Runner, "_launch", titled), (Images, "read", decoded)):
+        for change in (*changes, (Scheduler, "_launch", titled), (Images, "read", decoded)):
             patches.enter_context(mock.patch.object(*change))
         places: dict[str, Any] = {"cache": folder / "cache", "out": folder / "run", "devices": "cpu"}
         result = vpet_fast.sweep(folder / "photos", shots=1, progress=False, **places, **settings)

@@ -17,33 +17,33 @@ import torch
 from bench import validators
 from bench.timing import Contender
 from bench.workloads import SHORT_RUN, Bench
-from vpet_fast import spec
+from vpet_fast import config
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, Images, open_dataset
 from vpet_fast.engine import train
 from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
 from vpet_fast.launch import open_launcher
-from vpet_fast.pipeline import stages
-from vpet_fast.runner import Runner
-from vpet_fast.study import Study
+from vpet_fast.launch.scheduler import Scheduler
+from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes.stages import stages
 
 
-def _jobs(study: Study) -> list[Job]:
+def _jobs(builder: JobBuilder) -> list[Job]:
     found: dict[str, Job] = {}
-    waiting = [job for stage in stages(study, lambda job: None) for job in stage.jobs]
+    waiting = [job for stage in stages(builder, lambda job: None) for job in stage.jobs]
     while waiting:
         if found.setdefault((job := waiting.pop()).digest, job) is job:
             waiting += job.needs
     return list(found.values())
 
 
-def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, Any]:
+def project(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any]:
     """Seconds for the same jobs' backbone work and validators, with compiling, once pixels are cached."""
-    study = Study(data, settings, bench.runtime.precision, weights=False)
+    builder = JobBuilder(data, settings, bench.runtime.precision, weights=False)
     grids: dict[object, list[Train]] = {}
     inferred: Counter[tuple[str, str]] = Counter()
     scored = 0
-    for job in _jobs(study):
+    for job in _jobs(builder):
         if isinstance(job, Train) and job.flops:
             grids.setdefault(job.group, []).append(job)
         elif isinstance(job, Outputs) and job.flops:
@@ -52,7 +52,7 @@ def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, A
             inferred[job.backbone.name, "lora"] += job.count  # merged LoRA is the plain backbone
         scored += isinstance(job, Scores)
 
-    benches = {name: replace(bench, backbone=name, classes=len(data.classes)) for name in study.backbones}
+    benches = {name: replace(bench, backbone=name, classes=len(data.classes)) for name in builder.backbones}
     seconds: dict[str, dict[str, float]] = {"ours": {}, "peer": {}}
 
     def add(stage: str, images: int, rates: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, A
             add("training", images, benches[jobs[0].backbone.name].train(trials))
     for (name, peft), images in inferred.items():
         add("inference", images, benches[name].infer(peft, fp32=False))
-    width = study.backbones[settings.student_family[0]].arch.width
+    width = builder.backbones[settings.student_family[0]].arch.width
     sides = validators.contenders(1, bench.runtime.device, len(data.validation), width, len(data.classes))
     for side, call in sides.items():
         seconds[side]["validators"] = (
@@ -90,7 +90,7 @@ def project(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, A
     }
 
 
-def run(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, Any]:
+def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any]:
     """Ours for real, on generated images and random weights, with empty caches of ours and the compilers'."""
     rng = np.random.default_rng(0)
 
@@ -112,16 +112,16 @@ def run(bench: Bench, data: Dataset, settings: spec.Settings) -> dict[str, Any]:
         cold = {name: str(Path(folder, name)) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         with mock.patch.dict(os.environ, cold):
             start = time.perf_counter()
-            runner = Runner(open_launcher(Cache(folder), str(bench.runtime.device)))
-            runner.run(partial(stages, Study(data, settings, bench.runtime.precision)))
-            result = {"ours_seconds": round(time.perf_counter() - start), "stages": dict(runner.seconds)}
+            scheduler = Scheduler(open_launcher(Cache(folder), str(bench.runtime.device)))
+            scheduler.run(partial(stages, JobBuilder(data, settings, bench.runtime.precision)))
+            result = {"ours_seconds": round(time.perf_counter() - start), "stages": dict(scheduler.seconds)}
     return result | ({"peak_mib": torch.cuda.max_memory_reserved() >> 20} if bench.runtime.gpu else {})
 
 
 def measure(
     bench: Bench, dataset: str, shots: int | None, preset: str, names: str | None, real: bool
 ) -> dict[str, Any]:
-    settings = spec.resolve(preset=preset, backbones=names, image_size=bench.image_size)
+    settings = config.resolve(preset=preset, backbones=names, image_size=bench.image_size)
     with tempfile.TemporaryDirectory() as folder:
         data = open_dataset(dataset, download=False, shots=shots, cache_dir=Path(folder))
     result: dict[str, Any] = {

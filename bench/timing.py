@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from vpet_fast.engine import Runtime
+from vpet_fast.devices import Runtime
 
 WARM_UP = 3  # calls; the third captures a CUDA graph
 

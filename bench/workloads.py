@@ -13,13 +13,14 @@ from torch import Tensor
 from bench import plain
 from bench.peer import FP32, Peer, Setup, fastest
 from bench.timing import Contender, race
-from vpet_fast import backbones
-from vpet_fast.engine import Data, Model, Network, Runtime, stack, stack_depth
+from vpet_fast import encoders
+from vpet_fast.config import PRESETS, Trial
+from vpet_fast.devices import Runtime
+from vpet_fast.engine import InferenceModel, Network, TrainingData, stack, stack_depth
 from vpet_fast.engine.infer import WORTH_COMPILING
 from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
-from vpet_fast.spec import PRESETS, Trial
 from vpet_fast.tuners import TUNERS
 
 IMAGES = 256
@@ -42,7 +43,7 @@ class Bench:
 
     @cached_property
     def network(self) -> Network:
-        return Network(backbones.load(self.weights, self.image_size), self.runtime)
+        return Network(encoders.load(self.weights, self.image_size), self.runtime)
 
     def pixels(self, count: int) -> np.ndarray:
         size = self.network.arch.image_size
@@ -66,7 +67,7 @@ class Bench:
         """Images a second. Ours runs the first stack of the trials."""
         first, rng = trials[0], np.random.default_rng(0)
         inputs = self.pixels(IMAGES)
-        data = Data(
+        data = TrainingData(
             inputs,
             rng.integers(0, self.classes, IMAGES),
             self.classes,
@@ -92,7 +93,9 @@ class Bench:
         flops = self.network.arch.flops * image_passes(first) * first.batch / images
         return race({"ours": ours} | others, self.runtime, self.rounds, flops, memory=fp32)
 
-    def _peer_step(self, model: Any, trial: Trial, setup: Setup, data: Data, images: int) -> Contender:
+    def _peer_step(
+        self, model: Any, trial: Trial, setup: Setup, data: TrainingData, images: int
+    ) -> Contender:
         """One trial, on batches that are already augmented, normalised and on the device."""
         peer, objective, device = (
             Peer(model, setup, self.runtime),
@@ -150,11 +153,15 @@ class Bench:
         depth, model = stack_depth(self.network, trials[0], len(trials), self.classes), self.plain(trials[0])
 
         def ours() -> None:
-            features = np.concatenate([part for part, _ in Model(self.network, tuner, {}).stream(pixels)])
+            features = np.concatenate(
+                [part for part, _ in InferenceModel(self.network, tuner, {}).stream(pixels)]
+            )
             for start in range(0, len(trials), depth):
                 list(
                     stack(
-                        self.network, trials[start : start + depth], Data(features, labels, self.classes)
+                        self.network,
+                        trials[start : start + depth],
+                        TrainingData(features, labels, self.classes),
                     ).run()
                 )
 
@@ -207,7 +214,7 @@ class Bench:
         if fp32:
             others["fp32"] = peer_batch(FP32._replace(batch=batches[0]))
         params = tuner.init(self.network.backbone, tuner.rank or 0, rng)
-        ours = Model(
+        ours = InferenceModel(
             self.network, tuner, params | tuner.init_head(self.network.arch.width, self.classes, rng)
         )
         contenders = {"ours": Contender(lambda: list(ours.stream(pixels)), len(pixels), warm_up=1)} | others

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from vpet_fast.engine import Runtime
+from vpet_fast.devices import Runtime
 
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

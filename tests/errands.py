@@ -27,12 +27,12 @@ class Errand(Job):
         except FileNotFoundError:
             return []
 
-    def run(self, worker):
+    def run(self, context):
         act = self.script.split()[len(self.attempts())]
         with open(self.log, "a") as file:  # noqa: PTH123
             print(os.getpid(), file=file)
-        worker.report(self.digest, 0.5)
-        with worker.cache.write(self.kind, self.digest) as entry:
+        context.report(self.digest, 0.5)
+        with context.cache.write(self.kind, self.digest) as entry:
             entry.meta = {name: os.environ.get(name) for name in ("HF_HUB_OFFLINE", "SLURM_RESTART_COUNT")}
             if act == "die":
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import vpet_fast
 from conftest import write_classes
 from vpet_cli.main import main
-from vpet_fast import run_folder
+from vpet_fast.runs import folder as run_folder
 
 CLASSES = ("<script>", "=1+1", "café")
 
@@ -20,11 +20,11 @@ class Run(NamedTuple):
     folder: Path
     results: dict
     outcome: Any
-    worker: Any
+    context: Any
 
     def logits(self, split, model=None):
         """As the sweep computed them, from its cached pixels."""
-        return self.outcome.study.outputs(model or self.outcome.final.winner, split).logits(self.worker)
+        return self.outcome.builder.outputs(model or self.outcome.final.winner, split).logits(self.context)
 
 
 def write_photos(root, test=True):

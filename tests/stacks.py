@@ -4,17 +4,18 @@ import numpy as np
 import torch
 
 from conftest import tinted
-from vpet_fast import backbones
-from vpet_fast.engine import Data, Model, Network, Runtime, Trainer
+from vpet_fast import encoders
+from vpet_fast.devices import Runtime
+from vpet_fast.engine import InferenceModel, Network, Trainer, TrainingData
 from vpet_fast.tuners import TUNERS
 
 LABELS = np.arange(12) % 3
-DATA = Data(tinted(LABELS), LABELS, 3, tinted(np.arange(20) % 3, seed=1))
+DATA = TrainingData(tinted(LABELS), LABELS, 3, tinted(np.arange(20) % 3, seed=1))
 PIXELS = torch.from_numpy(tinted(range(5), seed=2))
 
 
 def network(name, device="cpu", precision="fp32", size=16):
-    return Network(backbones.load(name, size), Runtime.on(device, precision))
+    return Network(encoders.load(name, size), Runtime.on(device, precision))
 
 
 def normalised(pixels, arch):
@@ -33,7 +34,7 @@ def train(net, trials, data=DATA):
 def model(trainer, t=0):
     saved = trainer.save(t)
     params = {n.removeprefix("param/"): torch.tensor(a) for n, a in saved.items() if n.startswith("param/")}
-    return Model(trainer.network, trainer.tuner, params)
+    return InferenceModel(trainer.network, trainer.tuner, params)
 
 
 def random_params(net, peft, rank=3, seed=0):

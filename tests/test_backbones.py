@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 from conftest import DEVICES, TINY, randomise, tinted, write_backbone
 from stacks import PIXELS, network, normalised
-from vpet_fast import VPetError, backbones
+from vpet_fast import VPetError, encoders
 from vpet_fast.tuners import Tuner
 
 FAMILIES = [
-    *((backbones.ALIASES[name], {}) for name in ("clip", "dinov2", "openclip", "in21k")),
+    *((encoders.ALIASES[name], {}) for name in ("clip", "dinov2", "openclip", "in21k")),
     ("vit_small_patch14_dinov2", {}),
     ("deit3_small_patch16_224", {}),
     ("vit_small_patch16_224", {"qkv_bias": False, "act_layer": "gelu_tanh", "mlp_ratio": 2.5}),
@@ -27,7 +27,7 @@ def features(net, pixels=PIXELS):
 
 
 def timm_twin(name, net, **options):
-    model = timm.create_model(backbones.ALIASES.get(name, name), num_classes=0, **options).eval()
+    model = timm.create_model(encoders.ALIASES.get(name, name), num_classes=0, **options).eval()
     model.load_state_dict(net.backbone.state)
     return model
 
@@ -64,12 +64,12 @@ def test_another_image_size_resamples_positions_as_timm_does(tiny_dino):
     assert_close(features(net, pixels), oracle(normalised(pixels, net.arch)), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", backbones.ALIASES)
+@pytest.mark.parametrize("name", encoders.ALIASES)
 def test_every_named_backbone_is_accepted_without_a_download(name):
-    arch = backbones.load(name, weights=False).arch
+    arch = encoders.load(name, weights=False).arch
     assert arch.activation == ("quick_gelu" if name.startswith("clip") else "gelu")
     assert arch.tokens == (261 if "dinov2" in name else 257 if name == "clip-l" else 197)
-    assert arch.mean == tuple(timm.get_pretrained_cfg(backbones.ALIASES[name]).mean)
+    assert arch.mean == tuple(timm.get_pretrained_cfg(encoders.ALIASES[name]).mean)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_every_named_backbone_is_accepted_without_a_download(name):
     ["vit_base_patch16_clip_224.openai", pytest.param("open_clip:ViT-B-16.openai", marks=needs_open_clip)],
 )
 def test_openai_weights_always_get_their_activation(name):
-    assert backbones.load(name, weights=False).arch.activation == "quick_gelu"
+    assert encoders.load(name, weights=False).arch.activation == "quick_gelu"
 
 
 @pytest.mark.parametrize("quick", [False, True])
@@ -129,28 +129,28 @@ def test_forward_equals_open_clip(tmp_path, monkeypatch, quick, origin):
 )
 def test_refusals(name, cause):
     with pytest.raises(VPetError, match=cause):
-        backbones.load(name)
+        encoders.load(name)
 
 
 def test_normed_queries_are_refused(tmp_path):
     with pytest.raises(VPetError, match="q_norm"):
-        backbones.load(write_backbone(tmp_path, "vit_small_patch16_224", qk_norm=True))
+        encoders.load(write_backbone(tmp_path, "vit_small_patch16_224", qk_norm=True))
 
 
 def test_a_weights_file_must_be_whole_and_no_pickle(tmp_path, tiny_dino):
     state = timm.create_model(tiny_dino, pretrained=True, num_classes=0).state_dict()
     torch.save(state, tmp_path / "pickled.pth")
     with pytest.raises(VPetError, match=r"pickled\.pth: not a safetensors file"):
-        backbones.load(f"{tiny_dino}@{tmp_path / 'pickled.pth'}", 16)
+        encoders.load(f"{tiny_dino}@{tmp_path / 'pickled.pth'}", 16)
     del state["reg_token"]
     save_file(state, tmp_path / "partial.safetensors")
     with pytest.raises(VPetError, match=r"partial\.safetensors: .*reg_token"):
-        backbones.load(f"{tiny_dino}@{tmp_path / 'partial.safetensors'}", 16)
+        encoders.load(f"{tiny_dino}@{tmp_path / 'partial.safetensors'}", 16)
 
 
 def test_the_digest_follows_the_weights_not_their_name(tmp_path):
     def digest(folder, seed):
         name = write_backbone(tmp_path / folder, "vit_small_patch16_224", seed)
-        return backbones.refer(name, TINY["img_size"], "backbone").digest
+        return encoders.refer(name, TINY["img_size"], "backbone").digest
 
     assert digest("a", 0) == digest("me@b", 0) != digest("a", 1)

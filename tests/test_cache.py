@@ -16,12 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from bench.faults import small_disk
+from fault_drill import small_disk
 from vpet_cli.cache import KINDS
 from vpet_cli.main import main
-from vpet_fast import cache as module
-from vpet_fast import entry_file
-from vpet_fast.cache import Cache
+from vpet_fast.cache import Cache, hdf5
+from vpet_fast.cache import store as module
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Job
 
@@ -115,9 +114,9 @@ def test_damage_in_place_is_caught_by_a_process_that_has_read_the_entry(cache):
 def test_a_newer_format_is_refused_by_name_and_kept(cache):
     path = put(cache)
     with h5py.File(path, "r+") as stored:
-        stored.attrs["format"] = entry_file.FORMAT + 1
+        stored.attrs["format"] = hdf5.FORMAT + 1
         del stored["manifest"]
-    with pytest.raises(VPetError, match=f"{path} has format {entry_file.FORMAT + 1}"):
+    with pytest.raises(VPetError, match=f"{path} has format {hdf5.FORMAT + 1}"):
         get(cache)
     assert path.exists()
 
@@ -164,11 +163,11 @@ def test_ctrl_c_inside_hdf5_waits_until_it_is_through(cache, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return write(file, data)
 
-    write, before = entry_file._Scratch.write, signal.signal(signal.SIGINT, signal.default_int_handler)
+    write, before = hdf5._Scratch.write, signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt), cache.write("outputs", "a") as entry:
         entry.add("x", VALUES)
-        monkeypatch.setattr(entry_file._Scratch, "write", interrupted)
-    monkeypatch.setattr(entry_file._Scratch, "write", write)
+        monkeypatch.setattr(hdf5._Scratch, "write", interrupted)
+    monkeypatch.setattr(hdf5._Scratch, "write", write)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert files(cache) == [] and put(cache) and np.array_equal(get(cache), VALUES)
 
@@ -209,7 +208,7 @@ def test_scratch_files_go_with_their_writers(cache):
         "import os, sys, vpet_fast.cache as c\nwith c.Cache(sys.argv[1]).write('outputs', 'a'): os._exit(0)"
     )
     subprocess.run(
-        [sys.executable, "-c", script, cache.root], cwd=Path(module.__file__).parents[1], check=True
+        [sys.executable, "-c", script, cache.root], cwd=Path(module.__file__).parents[2], check=True
     )
     (dead,) = cache.root.glob("entries/*/.*")
     far, stale = (dead.with_name(dead.name.replace(module._host(), host)) for host in ("far", "stale"))

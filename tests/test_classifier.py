@@ -13,8 +13,9 @@ from scipy.special import softmax
 
 import vpet_fast
 from finished_runs import CLASSES, command, read_rows, sweep, write_photos
-from vpet_fast import VPetError, model_file
-from vpet_fast.classifier import Classifier
+from vpet_fast import VPetError
+from vpet_fast.runs import model_file
+from vpet_fast.runs.classifier import Classifier
 from vpet_fast.tuners import TUNERS
 
 
@@ -30,7 +31,7 @@ def trained(photos, tiny_settings, tiny_dino, tmp_path_factory):
     backbone = shutil.copytree(tiny_dino.removeprefix("local-dir:"), root / "backbone")
     changes = {"backbones": [f"local-dir:{backbone}"], "image_size": 24, "method": "finessl"}
     run = sweep(photos, root / "run", cache=root / "cache", **tiny_settings | changes)
-    paths, expected = run.outcome.study.data.test.names, softmax(run.logits("test"), 1)
+    paths, expected = run.outcome.builder.data.test.names, softmax(run.logits("test"), 1)
     shutil.rmtree(root / "cache")
     shutil.rmtree(backbone)
     return run.folder.rename(root / "moved"), paths, expected

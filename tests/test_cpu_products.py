@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from vpet_fast.backbones import ACTIVATIONS
+from vpet_fast.encoders import ACTIVATIONS
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.linear import Linear
 from vpet_kernels.mlp import frozen_mlp
@@ -131,7 +131,7 @@ def test_without_a_compiler_a_long_run_says_so_once_and_trains(tiny_dino, tmp_pa
     script = f"""
 from stacks import network, train
 from vpet_fast.engine import train as module
-from vpet_fast.spec import Trial
+from vpet_fast.config import Trial
 module.WORTH_FUSING = 0
 for _ in range(2):
     losses = train(network({tiny_dino!r}, precision="auto"), [Trial("lora", 1e-2, epochs=9)]).losses[0]

@@ -16,11 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from conftest import DEVICES, tinted
 from stacks import DATA, LABELS, PIXELS, model, network, normalised, train
-from vpet_fast.engine import Network, Runtime, Trainer, runtime, stack_depth
-from vpet_fast.engine.feed import Feed, shuffled
+from vpet_fast.config import Trial
+from vpet_fast.devices import Runtime, runtime
+from vpet_fast.engine import Network, Trainer, stack_depth
+from vpet_fast.engine.loader import BatchLoader, shuffled
 from vpet_fast.engine.optimizer import schedule
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Block, Tuner
 
 METHODS = [(name, "supervised") for name in TUNERS] + [
@@ -161,7 +162,7 @@ def test_a_step_never_reads_the_device_or_copies_from_the_host(tiny_dino, peft, 
             self.grads = torch.autograd.grad(losses.sum(), list(trainer.params.values()))
 
     trainer.optimizer = Backward()
-    inputs = [x.to("meta") for feed in trainer.feeds.values() for x in feed(np.zeros((2, 6), np.int64))]
+    inputs = [x.to("meta") for loader in trainer.loaders.values() for x in loader(np.zeros((2, 6), np.int64))]
     keys = trainer._keys(0)[0]
     with Watch() as watch:
         trainer._step(keys, *inputs)
@@ -222,11 +223,11 @@ def test_a_weak_view_runs_without_a_graph(tiny_dino, monkeypatch):
 
 
 def test_stack_depth_follows_free_memory(monkeypatch):
-    from vpet_fast import backbones
+    from vpet_fast import encoders
 
     net = copy.copy(network("in21k-s@random"))
     net.arch, net.runtime = (
-        backbones.load("dinov2", weights=False).arch,
+        encoders.load("dinov2", weights=False).arch,
         Runtime(torch.device("cuda"), "bf16", True),
     )
     depths = []
@@ -249,9 +250,9 @@ def test_batches_are_full_cover_every_epoch_and_resume(count, batch, start):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("reused", [False, True])
 def test_a_feed_gives_the_rows_asked_for(device, reused):
-    feed = Feed([DATA.labeled, LABELS], Runtime.on(device), reused)
+    loader = BatchLoader([DATA.labeled, LABELS], Runtime.on(device), reused)
     asked = np.random.default_rng(0).integers(0, 12, (20, 2, 5))
-    for rows, batch in zip(asked, [feed(rows) for rows in asked], strict=True):
+    for rows, batch in zip(asked, [loader(rows) for rows in asked], strict=True):
         for tensor, expected in zip(batch, (rows, DATA.labeled[rows], LABELS[rows]), strict=True):
             assert (tensor.cpu().numpy() == expected).all()
 

@@ -14,7 +14,7 @@ from conftest import write_backbone
 from finished_runs import CLASSES, command, sweep, write_photos
 from vpet_fast import VPetError
 from vpet_fast.export import export
-from vpet_fast.model_file import read_model
+from vpet_fast.runs.model_file import read_model
 from vpet_fast.tuners import TUNERS
 
 # Every PEFT method goes through ONNX or timm: a merged one has the same graph as merged LoRA.
@@ -59,7 +59,7 @@ def runs(tiny_settings, tiny_dino, tiny_clip, tmp_path_factory):
 def read_elsewhere(runs):
     """What plain timm, peft and onnxruntime make of each export, offline."""
     files = {case: export(runs[case].folder, formats).written for case, formats in CASES.items()}
-    images = runs["dino", "lora"].outcome.study.data.test.names
+    images = runs["dino", "lora"].outcome.builder.data.test.names
     done = subprocess.run(
         [sys.executable, "-I", Path(__file__).with_name("export_reader.py")],
         input=json.dumps([[str(path) for paths in files.values() for path in paths.values()], images]),
@@ -92,7 +92,7 @@ def test_the_adapter_is_not_merged_and_onnx_names_no_source_file(runs, read_else
 def test_the_safetensors_export_loads_alone(runs, case, tmp_path):
     run = runs[case]
     assert command("export", run.folder, "--out", tmp_path / "mine.safetensors").exit_code == 0
-    found = vpet_fast.load(tmp_path / "mine.safetensors").predict(run.outcome.study.data.test.names, 3)
+    found = vpet_fast.load(tmp_path / "mine.safetensors").predict(run.outcome.builder.data.test.names, 3)
     logits = np.log([[prediction.top[name] for name in CLASSES] for prediction in found])
     np.testing.assert_allclose(np.diff(logits), np.diff(run.logits("test")), atol=3e-3)
 

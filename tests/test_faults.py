@@ -1,13 +1,13 @@
-"""A short seeded version of `python -m bench.faults`, which raises `Fault` at any wrong outcome."""
+"""A short seeded version of `python -m fault_drill`, which raises `Fault` at any wrong outcome."""
 
 import pytest
 
-from bench import faults
+import fault_drill
 
 
 @pytest.fixture(scope="module")
 def drill(tmp_path_factory):
-    return faults.Drill(tmp_path_factory.mktemp("faults"), "v-pet", seed=0)
+    return fault_drill.Drill(tmp_path_factory.mktemp("faults"), "v-pet", seed=0)
 
 
 def test_kills(drill):
@@ -34,5 +34,5 @@ def test_prunes_beside_a_sweep(drill):
 def test_the_drill_notices_one_wrong_entry(drill, monkeypatch):
     name = drill.unbroken.written()[-1]
     monkeypatch.setitem(drill.contents, name, ("{}", {}))
-    with pytest.raises(faults.Fault, match="wrong entries"):
+    with pytest.raises(fault_drill.Fault, match="wrong entries"):
         drill.check(drill.unbroken)

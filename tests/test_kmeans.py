@@ -5,8 +5,9 @@ from sklearn import datasets, metrics
 from sklearn.cluster import KMeans
 
 from bench.validators import synthetic
-from vpet_fast import kmeans
+from vpet_fast.devices import faiss_index
 from vpet_fast.errors import VPetError
+from vpet_fast.validators import kmeans
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -90,7 +91,7 @@ def test_refusals(x, k, message):
 def test_location(device, gpus, capability, expected, monkeypatch):
     monkeypatch.setattr("faiss.get_num_gpus", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert kmeans.location(device) == expected
+    assert faiss_index.location(device) == expected
 
 
 @pytest.mark.parametrize("shape", [(2, 700, 400), (2, 301, 33), (1, 40, 1), (1, 2, 5)])

@@ -10,12 +10,12 @@ from multiprocessing import forkserver
 import pytest
 import torch
 
-from bench.faults import FORKS, contents
 from errands import Errand, ended, until
+from fault_drill import FORKS, contents
 from vpet_fast.cache import Cache
-from vpet_fast.engine import Runtime
+from vpet_fast.devices import Runtime
 from vpet_fast.errors import VPetError
-from vpet_fast.launch import open_launcher, pool, remote
+from vpet_fast.launch import open_launcher, remote, workers
 from vpet_fast.tuners import TUNERS
 
 
@@ -26,7 +26,7 @@ def silent(key, share):
 @pytest.fixture
 def launcher(tmp_path, monkeypatch):
     """Its workers are forked, to save their imports. The tests with a script of their own spawn them."""
-    monkeypatch.setattr(pool, "_SPAWN", FORKS)
+    monkeypatch.setattr(workers, "_SPAWN", FORKS)
     forkserver.ensure_running()  # now, or it would inherit a worker's deafness to Ctrl-C
     with contextlib.closing(open_launcher(Cache(tmp_path / "cache"), "cpu, cpu")) as opened:
         yield opened
@@ -46,7 +46,7 @@ def test_workers_start_with_the_work_live_long_and_report(launcher, errand):
     assert len(multiprocessing.active_children()) == 1
     launcher.run([jobs[:2], jobs[2:4], *([job] for job in jobs[4:])], lambda *news: heard.append(news))
     assert sorted(heard) == sorted((job.digest, share) for job in jobs for share in (0.5, 1.0))
-    assert launcher.worker.computed == {job.digest for job in jobs}
+    assert launcher.context.computed == {job.digest for job in jobs}
     pids = {pid for job in jobs for pid in job.attempts()}
     assert len(pids) == 2 and pids == {child.pid for child in multiprocessing.active_children()}
 
@@ -55,7 +55,7 @@ def test_a_dead_workers_task_is_retried_from_its_last_finished_job(launcher, err
     before, fatal, other = errand("before"), errand("fatal", "die die finish"), errand("other")
     launcher.run([[before, fatal], [other]], silent)
     assert [len(job.attempts()) for job in (before, fatal, other)] == [1, 3, 1]
-    assert launcher.worker.computed == {job.digest for job in (before, fatal, other)}
+    assert launcher.context.computed == {job.digest for job in (before, fatal, other)}
 
 
 def test_retries_are_bounded(launcher, errand):
@@ -71,7 +71,7 @@ def test_a_worker_that_dies_idle_is_replaced(launcher, errand, noticed):
     os.kill(pid := first.attempts()[0], signal.SIGKILL)
     until(lambda: not noticed or (ended(pid) and launcher._slots[0].executor._broken))
     launcher.run([[second := errand("second", "finish", "more than a pipe holds" * 50_000)]], silent)
-    assert launcher.worker.peek(second)
+    assert launcher.context.peek(second)
 
 
 def test_a_workers_error_arrives_as_its_line_and_stops_the_others(launcher, errand):
@@ -81,7 +81,7 @@ def test_a_workers_error_arrives_as_its_line_and_stops_the_others(launcher, erra
 
 
 def test_a_missing_entry_is_remade_by_a_worker(launcher, errand):
-    assert launcher.worker.read(job := errand("job"))
+    assert launcher.context.read(job := errand("job"))
     assert job.attempts() == [child.pid for child in multiprocessing.active_children()]
 
 
@@ -120,7 +120,7 @@ def test_every_gpu_is_used_by_default_at_the_precision_of_the_oldest(tmp_path, m
     with contextlib.closing(open_launcher(Cache(tmp_path))) as opened:
         assert [slot.device for slot in opened._slots] == ["cuda:0", "cuda:1", "cuda:2"]
         assert (opened.slots, opened.runtime.precision) == (3, "fp16")
-    assert type(open_launcher(Cache(tmp_path), "cuda:1")) is not pool.Pool
+    assert type(open_launcher(Cache(tmp_path), "cuda:1")) is not workers.WorkerPool
     with pytest.raises(VPetError, match="mix GPUs and the CPU"):
         open_launcher(Cache(tmp_path), "cuda:0,cpu")
 
@@ -129,7 +129,7 @@ def _parent(root, jobs):
     os.setsid()
     os.dup2(os.open(root / "stderr", os.O_WRONLY | os.O_CREAT), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    pool._SPAWN = multiprocessing.get_context("fork")  # of a process that has only done imports
+    workers._SPAWN = multiprocessing.get_context("fork")  # of a process that has only done imports
     with (
         contextlib.suppress(KeyboardInterrupt),
         contextlib.closing(open_launcher(Cache(root), "cpu,cpu")) as opened,
@@ -153,8 +153,10 @@ def test_no_worker_outlives_its_parent(tmp_path, errand, send, number, status):
 
 SCRIPT = """
 import torch, vpet_fast
-from vpet_fast.objectives import OBJECTIVES, FixMatch
-from vpet_fast.tuners import TUNERS, AdaptFormer
+from vpet_fast.objectives import OBJECTIVES
+from vpet_fast.objectives import FixMatch
+from vpet_fast.tuners import TUNERS
+from vpet_fast.tuners import AdaptFormer
 
 SCALE = 0.5
 

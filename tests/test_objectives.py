@@ -8,8 +8,8 @@ import pytest
 import torch
 from scipy.special import log_softmax, softmax
 
+from vpet_fast.config import Trial
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
-from vpet_fast.spec import Trial
 
 C, D, B, POOL, EPOCH = 3, 4, 6, 8, 4
 

@@ -16,14 +16,14 @@ from scipy import special, stats
 
 import vpet_fast
 from vpet_cli.main import main
-from vpet_fast import VPetError, spec
+from vpet_fast import VPetError, config
 from vpet_fast.cache import Cache
 from vpet_fast.data import BENCHMARK, open_dataset
-from vpet_fast.jobs import Worker
+from vpet_fast.jobs import JobContext
 from vpet_fast.paper import commands
 from vpet_fast.paper.confidence import most_confident
 from vpet_fast.paper.scaling import subsets
-from vpet_fast.study import Study
+from vpet_fast.recipes.builder import JobBuilder
 
 SEEDS, SHOTS, METHODS = (0, 1), (2, 3), ("labeled-only", "fixmatch", "pet", "v-pet")
 GRID = {"shots": SHOTS, "seeds": SEEDS, "method": METHODS, "peft": "full,lora"}
@@ -282,13 +282,13 @@ def test_the_validators_distances(lab):
 def test_overlap_and_entropy(lab, benchmark):
     result = lab("analyze", analyses=["overlap", "entropy"], shots=2)
     data = open_dataset("digits", shots=2, max_pool=40, cache_dir=lab.cache)
-    study, worker = Study(data, spec.resolve(**lab.settings), "fp32"), Worker(Cache(lab.cache))
+    builder, context = JobBuilder(data, config.resolve(**lab.settings), "fp32"), JobContext(Cache(lab.cache))
     probabilities = []
     for run in result["runs"]:
         (model,) = (
-            t for t in study.teachers((run["backbone"], run["peft"])) if t.digest == run["selected"]["key"]
+            t for t in builder.teachers((run["backbone"], run["peft"])) if t.digest == run["selected"]["key"]
         )
-        probabilities.append(special.softmax(study.outputs(model, "pool").logits(worker).astype(float), 1))
+        probabilities.append(special.softmax(builder.outputs(model, "pool").logits(context).astype(float), 1))
     assert matrix(result, "figure-4")[:, 0] == close(stats.entropy(probabilities, axis=2).mean(1))
     tops = [set(np.argsort(-p.max(1))[:8]) for p in probabilities]
     assert matrix(result, "overlap") == close([[100 * len(a & b) / 8 for b in tops] for a in tops])

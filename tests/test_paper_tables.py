@@ -11,18 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vpet_fast import VPetError, spec
+from vpet_fast import VPetError, config
 from vpet_fast.data import BENCHMARK, open_dataset
 from vpet_fast.paper import plots, published
-from vpet_fast.paper.scope import BASELINES, Row, Scope, Setting
+from vpet_fast.paper.experiments import TABLES, short
+from vpet_fast.paper.scope import BASELINES, DatasetSetting, Row, Scope
 from vpet_fast.paper.tables import Cell, Table, latex, markdown
-from vpet_fast.paper.views import TABLES, short
 
 NAN = math.nan
 
 
 def scope(max_pool=None, changes=None, **axes):
-    return Scope(spec.resolve(None, "paper", **changes or {}), max_pool, **axes)
+    return Scope(config.resolve(None, "paper", **changes or {}), max_pool, **axes)
 
 
 def table_of(text):
@@ -133,7 +133,7 @@ def paper(tmp_path_factory):
     data = {name: open_dataset(name, download=False, cache_dir=folder) for name in BENCHMARK}
 
     def figure(setting, row, quantity="accuracy", within=None):
-        return published.figure(within or scope(), Setting(*setting), data[setting[0]], row, quantity)
+        return published.figure(within or scope(), DatasetSetting(*setting), data[setting[0]], row, quantity)
 
     return figure
 
@@ -166,4 +166,4 @@ def test_the_papers_figure_stands_only_beside_its_own_setting(paper, class_folde
     for changes in ({"image_size": 112}, {"teachers": {"epochs": 5}}, {"preset": "small"}):
         assert not known("st", changes=changes)
     other = open_dataset(class_folders, shots=3, cache_dir=tmp_path)
-    assert math.isnan(published.figure(scope(), Setting("dtd", 3), other, Row("clip", "lora")))
+    assert math.isnan(published.figure(scope(), DatasetSetting("dtd", 3), other, Row("clip", "lora")))

@@ -10,7 +10,7 @@ import pytest
 import vpet_fast
 from vpet_fast.cache import Cache
 from vpet_fast.export import export
-from vpet_fast.pool_labels import write_pseudo_labels
+from vpet_fast.runs.pseudo_labels import write_pseudo_labels
 
 
 @pytest.fixture(

@@ -14,8 +14,8 @@ from sklearn.metrics import confusion_matrix, recall_score
 import vpet_fast
 from finished_runs import CLASSES, sweep, write_photos
 from vpet_cli.sweep import _outcome
-from vpet_fast import report, results
-from vpet_fast.report import findings, pictures
+from vpet_fast.runs import report, results
+from vpet_fast.runs.report import findings, pictures
 
 
 class Parser(HTMLParser):
@@ -73,7 +73,7 @@ def test_the_page_runs_nothing_and_fetches_nothing(run):
 
 
 def test_the_tables_agree_with_scikit_learn(run):
-    page, truth, given = page_of(run), run.outcome.study.data.test_labels, run.logits("test").argmax(1)
+    page, truth, given = page_of(run), run.outcome.builder.data.test_labels, run.logits("test").argmax(1)
     matrix = [[int(cell or 0) for cell in row[1:]] for row in cells(part(page, "confusion"))]
     assert matrix == confusion_matrix(truth, given).tolist()
     rows, predicted = (
@@ -133,17 +133,17 @@ def test_diverged_trials_are_shown_as_such(options, tmp_path):
 
 @pytest.mark.parametrize(("collapsed", "verdict"), [("final", "No, they did harm."), ("baseline", "Yes.")])
 def test_a_collapsed_model_is_called_out(run, monkeypatch, collapsed, verdict):
-    def outputs(job, worker):
-        count = len(logits(job, worker))
+    def outputs(job, context):
+        count = len(logits(job, context))
         labels = truth if count == len(truth) else np.arange(count) % 3
         return np.eye(3)[labels * ((job.model is run.outcome.final.winner) != (collapsed == "final"))]
 
-    logits, truth = vpet_fast.jobs.Outputs.logits, run.outcome.study.data.test_labels
+    logits, truth = vpet_fast.jobs.Outputs.logits, run.outcome.builder.data.test_labels
     monkeypatch.setattr(vpet_fast.jobs.Outputs, "logits", outputs)
-    page = parse(report.render(run.results, run.outcome, run.worker, None))
+    page = parse(report.render(run.results, run.outcome, run.context, None))
     assert (part(page, "collapse") is not None) == (collapsed == "final")
     assert part(page, "verdict").find("b").text == verdict
-    summary = run.results | results.summarise(run.outcome, run.worker)
+    summary = run.results | results.summarise(run.outcome, run.context)
     assert summary["collapsed"] == ("collapsed" in _outcome(summary)) == (collapsed == "final")
 
 

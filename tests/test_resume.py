@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vpet_fast
-from bench.faults import contents
+from fault_drill import contents
 from vpet_fast.cache import Cache
 from vpet_fast.engine import Trainer
 from vpet_fast.errors import VPetError

@@ -12,9 +12,11 @@ from safetensors.torch import save_file
 
 import vpet_fast
 from finished_runs import CLASSES, command, read_rows, sweep, write_photos
-from vpet_fast import VPetError, pool_labels, report, run_folder
+from vpet_fast import VPetError
 from vpet_fast.data import load_image
-from vpet_fast.run_files import FORMAT, MODEL, PSEUDO_LABELS, REPORT, RESULTS
+from vpet_fast.runs import folder as run_folder
+from vpet_fast.runs import pseudo_labels, report
+from vpet_fast.runs.files import FORMAT, MODEL, PSEUDO_LABELS, REPORT, RESULTS
 
 FILES = (MODEL, PSEUDO_LABELS, REPORT, RESULTS)
 
@@ -40,7 +42,7 @@ def copy(run, tmp_path):
 
 
 def write(run, folder, **changes):
-    run_folder.write(folder, run.results | changes, run.outcome, run.worker)
+    run_folder.write(folder, run.results | changes, run.outcome, run.context)
 
 
 def contents(folder):
@@ -56,17 +58,17 @@ def test_a_run_is_four_ordinary_files(run, tmp_path):
 
 
 def test_pseudo_labels_are_the_teachers_votes_on_the_files_they_name(run, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_labels, "_GROUP", 5)
+    monkeypatch.setattr(pseudo_labels, "_GROUP", 5)
     write(run, tmp_path / "run")
     assert command("pseudo-labels", tmp_path / "run").exit_code == 0
     rows = read_rows(tmp_path / "run/pseudo_labels.csv")
     assert list(rows[0]) == ["path", "label", "agreement", "confidence"]
     # Not the labelled images, the copy of one, or the unreadable ones, which shift the rows after them.
     assert sorted(row["path"] for row in rows) == sorted(map(str, photos.glob("unlabeled/*/*.png")))
-    assert run.outcome.study.skipped["pool"][0][0] < len(rows)
+    assert run.outcome.builder.skipped["pool"][0][0] < len(rows)
 
     pixels = torch.from_numpy(np.stack([load_image(row["path"], 16) for row in rows]))
-    teachers = [outputs.model.model(run.worker) for outputs in run.outcome.pseudo_labels.teachers]
+    teachers = [outputs.model.model(run.context) for outputs in run.outcome.pseudo_labels.teachers]
     probabilities = torch.stack([teacher(pixels)[1].softmax(1) for teacher in teachers], 1).numpy()
     for row, each in zip(rows, probabilities, strict=True):
         label = [f"'{name}" if name == "=1+1" else name for name in CLASSES].index(row["label"])

@@ -8,22 +8,23 @@ import pytest
 from bench import scaling, tiny
 from conftest import DEVICES
 from vpet_fast.cache import Cache
-from vpet_fast.engine import Runtime, feed
+from vpet_fast.devices import Runtime
+from vpet_fast.engine import loader
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("share", [0, 0.25])
 def test_a_mapped_entry_feeds_the_rows_asked_for(tmp_path, monkeypatch, device, share):
-    monkeypatch.setattr(feed, "RESIDENT_SHARE", share)
+    monkeypatch.setattr(loader, "RESIDENT_SHARE", share)
     rng, cache = np.random.default_rng(0), Cache(tmp_path)
     arrays = {"pixels": rng.integers(0, 256, (50, 3, 41, 41), np.uint8), "labels": np.arange(50) % 7}
     with cache.write("pixels", "key") as entry:
         for name, array in arrays.items():
             entry.add(name, array)
     mapped = list(cache.read("pixels", "key", "").arrays.values())
-    assert all(map(feed.mapping_of, mapped)) and not any(map(feed.mapping_of, arrays.values()))
+    assert all(map(loader.mapping_of, mapped)) and not any(map(loader.mapping_of, arrays.values()))
     source, order = (
-        feed.Feed(mapped, Runtime.on(device)),
+        loader.BatchLoader(mapped, Runtime.on(device)),
         [rng.permutation(50).reshape(2, 25) for _ in range(9)],
     )
     for rows, batch in zip(order, [source(rows) for rows in order], strict=True):

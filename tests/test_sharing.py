@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 from conftest import DEVICES, write_backbone
 from stacks import DATA, PIXELS, network, random_params, stacked, train
+from vpet_fast.config import Trial
 from vpet_fast.engine import Network, stack, stack_depth
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Tuner
 
 
@@ -65,7 +65,7 @@ def test_going_on_from_an_opening_is_the_whole_forward_pass(tmp_path, peft, dept
     net = network(write_backbone(tmp_path, "vit_small_patch14_reg4_dinov2", depth=depth), device)
     params = {name: p.to(device) for name, p in stacked(random_params(net, peft)).items()}
     pixels, results = PIXELS[None].to(device), []
-    for inputs in (pixels, net.opening(pixels, TUNERS[peft], params)):
+    for inputs in (pixels, net.frozen_prefix(pixels, TUNERS[peft], params)):
         features = net.features(inputs, TUNERS[peft], params)
         loss = net.logits(features, TUNERS[peft], params).square().mean()
         results.append([features, *torch.autograd.grad(loss, list(params.values()), materialize_grads=True)])
@@ -87,10 +87,12 @@ def test_trials_that_take_turns_have_the_bits_of_lone_ones(tiny_dino, peft, obje
 
 
 def test_a_view_is_opened_once_a_step(tiny_dino, monkeypatch):
-    opened, real = [], Network.opening
+    opened, real = [], Network.frozen_prefix
     monkeypatch.setattr(Network, "opening", lambda *a: opened.append(real(*a)) or opened[-1])
     list(stack(network(tiny_dino), grid("adaptformer"), DATA).run())
-    assert [len(opening) for opening in opened] == 3 * 3 * [3]  # steps, views, and through the first MLP
+    assert [len(frozen_prefix) for frozen_prefix in opened] == 3 * 3 * [
+        3
+    ]  # steps, views, and through the first MLP
 
 
 def test_fewer_trials_take_turns_if_they_are_large_or_slow():

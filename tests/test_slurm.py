@@ -16,8 +16,8 @@ import torch
 from click.testing import CliRunner
 
 import vpet_fast
-from bench.faults import contents
 from errands import Errand, ended, until
+from fault_drill import contents
 from vpet_cli.main import main
 from vpet_fast.cache import Cache
 from vpet_fast.errors import VPetError
@@ -89,16 +89,16 @@ def test_missing_tools_give_one_line(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with contextlib.closing(open_launcher(Cache(tmp_path), slurm="")) as opened:
         with pytest.raises(VPetError, match=r"submit host|needs submitit"):
-            opened.worker.read(Errand("unused"))
+            opened.context.read(Errand("unused"))
         monkeypatch.setitem(sys.modules, "submitit", None)
         with pytest.raises(VPetError, match="needs submitit"):
-            opened.worker.read(Errand("unused"))
+            opened.context.read(Errand("unused"))
 
 
 def test_a_refused_job_gives_sbatchs_reason(cluster, tmp_path):
     opened = open_launcher(Cache(tmp_path), "cpu", "partition=absent")
     with contextlib.closing(opened), pytest.raises(VPetError, match=r"^sbatch refused.*nvalid partition.*$"):
-        opened.worker.read(Errand("unused"))
+        opened.context.read(Errand("unused"))
 
 
 def test_a_sweep_gives_the_bits_of_a_local_one(cluster, tmp_path, class_folders, tiny_settings):
@@ -126,8 +126,8 @@ def test_a_preempted_job_is_requeued_and_a_dead_one_resubmitted(launcher, cluste
 
     launcher.run([[before, preempted], [fatal]], preempt)
     assert [len(job.attempts()) for job in (before, preempted, fatal)] == [1, 2, 2]
-    assert launcher.worker.peek(preempted).meta == {"HF_HUB_OFFLINE": "1", "SLURM_RESTART_COUNT": "1"}
-    assert launcher.worker.computed == {job.digest for job in (before, preempted, fatal)}
+    assert launcher.context.peek(preempted).meta == {"HF_HUB_OFFLINE": "1", "SLURM_RESTART_COUNT": "1"}
+    assert launcher.context.computed == {job.digest for job in (before, preempted, fatal)}
     assert set(addresses) == {"127.0.0.1"}
 
 

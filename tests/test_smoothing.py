@@ -6,7 +6,7 @@ from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
 from conftest import DEVICES
-from vpet_fast import smoothing
+from vpet_fast.labeling import propagation
 
 CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def blobs(count, classes, width=24, seed=0):
 
 def test_the_embedding_is_scikit_learns_whitened_pca():
     features = [blobs(80, 4, width, seed=width)[0].astype(np.float16) for width in (24, 16)]
-    ours = smoothing.embed(features, 4, CPU).astype(float)
+    ours = propagation.embed(features, 4, CPU).astype(float)
     theirs = np.hstack(
         [normalize(PCA(10, whiten=True).fit_transform(normalize(x.astype(float)))) for x in features]
     )
@@ -29,11 +29,11 @@ def test_the_embedding_is_scikit_learns_whitened_pca():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("classes", "values"), [(3, 2**26), (13, 2**26), (13, 4 * 260)])
 def test_propagation_equals_the_closed_form(monkeypatch, classes, values, device):
-    monkeypatch.setattr(smoothing, "_VALUES", values)
+    monkeypatch.setattr(propagation, "_VALUES", values)
     points, labels = blobs(260, classes)
     targets = np.random.default_rng(1).dirichlet(np.ones(classes), 260).astype(np.float32)
     rows = np.arange(3, 3 + classes)
-    shares, chosen = smoothing.smooth(targets, points, rows, labels[rows], 0.5, torch.device(device, 0))
+    shares, chosen = propagation.smooth(targets, points, rows, labels[rows], 0.5, torch.device(device, 0))
     ours = torch.zeros(260, classes).scatter_(1, chosen, shares).numpy()
 
     graph = kneighbors_graph(points, 10, metric="cosine").toarray()
@@ -50,17 +50,17 @@ def test_propagation_equals_the_closed_form(monkeypatch, classes, values, device
 
 def test_the_inverted_index_finds_nearly_the_same_neighbours(monkeypatch):
     points = blobs(2500, 20)[0].astype(np.float16)
-    exact = smoothing.neighbours(points, 10, CPU)
-    monkeypatch.setattr(smoothing, "EXACT_SEARCH", 1000)
-    found = smoothing.neighbours(points, 10, CPU)
+    exact = propagation.neighbours(points, 10, CPU)
+    monkeypatch.setattr(propagation, "EXACT_SEARCH", 1000)
+    found = propagation.neighbours(points, 10, CPU)
     assert (found[:, :, None] == exact[:, None]).any(-1).float().mean() > 0.9
     assert (found != torch.arange(2500)[:, None]).all()
 
 
 @pytest.mark.parametrize("count", [2, 3, 50])
 def test_a_tiny_pool_of_identical_images_gives_probabilities(count):
-    points = smoothing.embed([np.ones((count, 8), np.float16)], 2, CPU)
-    shares, chosen = smoothing.smooth(
+    points = propagation.embed([np.ones((count, 8), np.float16)], 2, CPU)
+    shares, chosen = propagation.smooth(
         np.full((count, 2), 0.5, np.float32), points, np.arange(2), np.arange(2), 0.5, CPU
     )
     np.testing.assert_allclose(shares.sum(1), 1, atol=1e-6)

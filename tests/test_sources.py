@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from image_files import picture, png, put, resized
-from vpet_fast.data import BENCHMARK, index, open_dataset, shards
+from vpet_fast.data import BENCHMARK, index, open_dataset
+from vpet_fast.data.sources import shards
 from vpet_fast.errors import VPetError
 
 # Image `key` has class `key % 4` in every source, so a label can be checked from the pixels alone.

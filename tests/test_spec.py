@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from vpet_fast import VPetError, spec
+from vpet_fast import VPetError, config
 
 
 def test_options_outrank_the_file_which_outranks_the_preset(tmp_path):
@@ -11,19 +11,19 @@ def test_options_outrank_the_file_which_outranks_the_preset(tmp_path):
     file.write_bytes(
         b'\xef\xbb\xbfpreset = "released"\r\nimage-size = 98\r\nseed = 4\r\n[teachers]\r\nlr = 1\r\n'
     )
-    settings = spec.resolve(file, seed=5, peft="lora, bitfit", method=None)
-    released = spec.PRESETS["released"]
+    settings = config.resolve(file, seed=5, peft="lora, bitfit", method=None)
+    released = config.PRESETS["released"]
     teachers = dataclasses.replace(released.teachers, lr=(1.0,))
     assert settings == dataclasses.replace(
         released, image_size=98, seed=5, peft=("lora", "bitfit"), teachers=teachers
     )
-    assert spec.resolve(file, preset="paper").ensemble == "mean-labels"
+    assert config.resolve(file, preset="paper").ensemble == "mean-labels"
 
 
-@pytest.mark.parametrize("name", spec.PRESETS)
+@pytest.mark.parametrize("name", config.PRESETS)
 def test_settings_come_back_from_json(name):
-    stored = json.loads(json.dumps(dataclasses.asdict(spec.PRESETS[name])))
-    assert spec.resolve(**stored) == spec.PRESETS[name]
+    stored = json.loads(json.dumps(dataclasses.asdict(config.PRESETS[name])))
+    assert config.resolve(**stored) == config.PRESETS[name]
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,4 @@ def test_settings_come_back_from_json(name):
 def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
     (tmp_path / "my.toml").write_text(text)
     with pytest.raises(VPetError, match=rf"my\.toml: .*({cause})"):
-        spec.resolve(tmp_path / "my.toml")
+        config.resolve(tmp_path / "my.toml")

@@ -12,15 +12,15 @@ from scipy.special import softmax
 
 import vpet_fast
 from conftest import tinted, write_backbone, write_classes
-from vpet_fast import VPetError, spec
+from vpet_fast import VPetError, config
 from vpet_fast.cache import Cache
 from vpet_fast.data import open_dataset
 from vpet_fast.engine import Trainer
+from vpet_fast.labeling.ensemble import RULES
 from vpet_fast.launch import open_launcher
-from vpet_fast.pipeline import stages
-from vpet_fast.pseudolabels import RULES
-from vpet_fast.runner import Runner
-from vpet_fast.study import Study
+from vpet_fast.launch.scheduler import Scheduler
+from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes.stages import stages
 
 
 @pytest.fixture
@@ -198,13 +198,15 @@ def test_ensemble_rules(rule):
 
 def test_a_student_learns_the_winners_votes(tmp_path, class_folders, tiny_settings):
     data = open_dataset(class_folders, shots=2, cache_dir=tmp_path)
-    runner = Runner(open_launcher(Cache(tmp_path)), progress=False)
-    outcome = runner.run(partial(stages, Study(data, spec.resolve(**tiny_settings), "fp32")))
+    scheduler = Scheduler(open_launcher(Cache(tmp_path)), progress=False)
+    outcome = scheduler.run(partial(stages, JobBuilder(data, config.resolve(**tiny_settings), "fp32")))
     winners = [search.winner for (_, peft), search in outcome.teachers.items() if peft != "linear"]
     pool = torch.from_numpy(np.stack(list(data.pool.read(16))))
-    votes = sum(np.eye(3)[job.model(runner.worker)(pool)[1].argmax(1).cpu()] for job in winners) / 4
+    votes = sum(np.eye(3)[job.model(scheduler.context)(pool)[1].argmax(1).cpu()] for job in winners) / 4
     assert outcome.final.winner.targets is outcome.pseudo_labels and outcome.final.winner.start is None
-    np.testing.assert_allclose(runner.worker.read(outcome.pseudo_labels, "targets").arrays["targets"], votes)
+    np.testing.assert_allclose(
+        scheduler.context.read(outcome.pseudo_labels, "targets").arrays["targets"], votes
+    )
 
 
 def test_the_fast_student_goes_on_from_its_teacher_and_a_head_fitted_to_smoothed_labels(
@@ -219,14 +221,14 @@ def test_the_fast_student_goes_on_from_its_teacher_and_a_head_fitted_to_smoothed
         pool=data.pool.take(np.arange(len(data.pool))[::-1]),
         labeled_rows=len(data.pool) - 1 - data.labeled_rows,
     )
-    settings = spec.resolve(
+    settings = config.resolve(
         backbones=tiny_dino, image_size=16, precision="fp32", max_validation=20, students={"lr": 1e-12}
     )
-    runner = Runner(open_launcher(Cache(tmp_path)), progress=False)
-    outcome = runner.run(partial(stages, Study(data, settings, "fp32")))
-    assert len(outcome.study.data.validation) == 20
+    scheduler = Scheduler(open_launcher(Cache(tmp_path)), progress=False)
+    outcome = scheduler.run(partial(stages, JobBuilder(data, settings, "fp32")))
+    assert len(outcome.builder.data.validation) == 20
 
-    targets = runner.worker.read(outcome.pseudo_labels, "targets").arrays["targets"]
+    targets = scheduler.context.read(outcome.pseudo_labels, "targets").arrays["targets"]
     names = [name for name in data.pool.names if not name.endswith("unlabeled/ant/0.png")]
     truth = np.array([data.classes.index(Path(name).parent.name) for name in names])
     known = np.isin(names, data.labeled.names)
@@ -237,7 +239,7 @@ def test_the_fast_student_goes_on_from_its_teacher_and_a_head_fitted_to_smoothed
     teacher, head = student.start
     assert teacher is outcome.models["labeled-only"] and head.targets is outcome.pseudo_labels
     torch.testing.assert_close(
-        student.params(runner.worker), teacher.params(runner.worker) | head.params(runner.worker)
+        student.params(scheduler.context), teacher.params(scheduler.context) | head.params(scheduler.context)
     )
 
 
@@ -253,14 +255,14 @@ def test_the_default_recipe_takes_a_twentieth_of_the_papers_compute(dataset):
 )
 def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_steps, students):
     data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
-    study = Study(data, spec.resolve(preset=preset), "bf16", weights=False)
-    jobs = {stage.title: stage.jobs for stage in stages(study, lambda job: None)}
+    builder = JobBuilder(data, config.resolve(preset=preset), "bf16", weights=False)
+    jobs = {stage.title: stage.jobs for stage in stages(builder, lambda job: None)}
     teachers = [job.trial for job in jobs["Teachers"] if job.trial.peft != "linear"]
     assert len(teachers) == 96 and {trial.steps for trial in teachers} == {teacher_steps}
     assert len({(t.lr, t.rank, t.drop_path, t.augment) for t in teachers}) == 24
     assert [(job.trial.steps, job.trial.rank) for job in jobs["Student"]] == [(student_steps, 16)] * students
     assert jobs["Student"][0].backbone.name == "dinov2"
-    full = study.teachers(("clip", "full"))
+    full = builder.teachers(("clip", "full"))
     assert len(full) == 12 and {(job.trial.epochs, job.trial.lr) for job in full} == {
         (60, 1e-4),
         (60, 1e-5),
@@ -279,5 +281,5 @@ def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_ste
 )
 def test_default_teachers_take_their_methods_own_rate_and_views(tmp_path, peft, changes, expected):
     data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
-    jobs = Study(data, spec.resolve(teachers=changes), "bf16", weights=False).teachers(("clip", peft))
+    jobs = JobBuilder(data, config.resolve(teachers=changes), "bf16", weights=False).teachers(("clip", peft))
     assert [(job.trial.lr, job.trial.augment, job.start is not None) for job in jobs] == expected

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from conftest import DEVICES
 from stacks import PIXELS, network, normalised, random_params, stacked
-from vpet_fast.engine import Model
+from vpet_fast.engine import InferenceModel
 from vpet_fast.tuners import TUNERS, Block
 
 TOLERANCE = {"atol": 5e-5, "rtol": 1e-3}
@@ -118,7 +118,7 @@ def test_outputs_and_gradients_equal_the_oracle(request, name, backbone, depth, 
             ours[key].grad[-1], p.grad, atol=1e-4 * (1 + p.grad.abs().max().item()), rtol=1e-3, msg=key
         )
     assert_close(
-        Model(net, tuner, trials[-1])(PIXELS)[1].cpu(), expected, **TOLERANCE
+        InferenceModel(net, tuner, trials[-1])(PIXELS)[1].cpu(), expected, **TOLERANCE
     )  # merged, if it can be
 
 
@@ -136,7 +136,7 @@ def test_mlp_probe(tiny_dino):
     params, features = random_params(net, "mlp-96"), torch.randn(5, 32)
     assert params["head.hidden.weight"].shape == (96, 32)
     expected = dense(F.gelu(dense(features, params, "head.hidden")), params, "head")
-    assert_close(Model(net, TUNERS["mlp-96"], params)(features)[1], expected)
+    assert_close(InferenceModel(net, TUNERS["mlp-96"], params)(features)[1], expected)
 
 
 def test_dropout_and_drop_path_have_their_rates_and_keep_the_mean(tiny_dino):

@@ -8,9 +8,9 @@ from sklearn import metrics, preprocessing
 from sklearn.cluster import KMeans
 
 from bench.validators import contenders, synthetic
-from vpet_fast import kmeans, validators
+from vpet_fast import validators
 from vpet_fast.errors import VPetError
-from vpet_fast.validators import NAMES, mean_rank, score
+from vpet_fast.validators import NAMES, kmeans, mean_rank, score
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore:The number of unique classes")

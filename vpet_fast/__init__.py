@@ -7,8 +7,8 @@ from vpet_fast.errors import VPetError
 
 if TYPE_CHECKING:
     from vpet_fast.api import sweep
-    from vpet_fast.classifier import load
     from vpet_fast.paper.commands import analyze, benchmark
+    from vpet_fast.runs.classifier import load
 
 __version__ = "0.3.0"
 __all__ = ["VPetError", "analyze", "benchmark", "load", "sweep"]
@@ -17,7 +17,7 @@ __all__ = ["VPetError", "analyze", "benchmark", "load", "sweep"]
 _FUNCTIONS = {
     "analyze": "paper.commands",
     "benchmark": "paper.commands",
-    "load": "classifier",
+    "load": "runs.classifier",
     "sweep": "api",
 }
 _MODULES = ("objectives", "tuners", "validators")

@@ -19,7 +19,7 @@ kinds = click.option("--kind", "kinds", multiple=True, type=click.Choice(KINDS),
 
 def _open(folder: Path | None) -> "Cache":
     from vpet_fast.cache import Cache
-    from vpet_fast.spec import default_cache
+    from vpet_fast.config import default_cache
 
     return Cache(folder or default_cache())
 

@@ -10,7 +10,7 @@ from vpet_cli.output import echo_json, table
 @options.as_json
 def doctor(as_json: bool) -> None:
     """Show the devices and code paths in use, and check every kernel on them."""
-    from vpet_fast.diagnosis import diagnose
+    from vpet_fast.doctor import diagnose
 
     report = diagnose()
     if as_json:

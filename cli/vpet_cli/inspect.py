@@ -24,8 +24,8 @@ def inspect(path: str, cache: Path | None, as_json: bool) -> None:
     Decodes every image, counts classes and splits, and lists unreadable files and duplicates.
     Exits with status 1 if a sweep would stop.
     """
+    from vpet_fast.config import default_cache
     from vpet_fast.data import inspect_dataset
-    from vpet_fast.spec import default_cache
 
     found = inspect_dataset(path, cache or default_cache())
     if as_json:

@@ -31,8 +31,8 @@ def predict(
     """
     from tqdm import tqdm
 
-    from vpet_fast.classifier import load
-    from vpet_fast.predictions import write_predictions
+    from vpet_fast.runs.classifier import load
+    from vpet_fast.runs.predictions import write_predictions
 
     def warn(image: object) -> None:
         with tqdm.external_write_mode():

@@ -15,7 +15,7 @@ from vpet_cli.predict import force
 @force
 def pseudo_labels(run: Path, out: Path | None, limit: int | None, force: bool) -> None:
     """List the teachers' labels for the unlabelled images, least certain first: what to label next."""
-    from vpet_fast.pool_labels import write_pseudo_labels
+    from vpet_fast.runs.pseudo_labels import write_pseudo_labels
 
     out = out or run / "pseudo_labels.csv"
     count = write_pseudo_labels(run, out, limit, force)

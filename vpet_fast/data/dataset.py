@@ -1,11 +1,13 @@
 """What a sweep may see of a data set, and how it is drawn from the source."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from vpet_fast.data.images import Images
 from vpet_fast.data.index import NO_CONTENT
+from vpet_fast.data.sources.catalog import StrPath, read_source
 from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION, Splits, cut, rank_in_class, some
 from vpet_fast.errors import VPetError
 
@@ -31,6 +33,35 @@ class Dataset:
     flip: bool  # does a mirrored image keep its class?
     source: str
     notes: tuple[str, ...]  # for the user to read
+
+
+def open_dataset(
+    name_or_path: StrPath,
+    *,
+    shots: int | None = None,
+    seed: int = 0,
+    data_dir: StrPath | None = None,
+    cache_dir: Path,
+    max_pool: int | None = None,
+    download: bool = True,
+    path_column: str | None = None,
+    label_column: str | None = None,
+) -> Dataset:
+    """Open a named data set, `hf:OWNER/NAME`, a folder or a CSV. Decodes no image.
+
+    Without `download` or `data_dir`, a benchmark set is made of placeholders, which serve only a plan.
+    """
+    splits, shots = read_source(
+        name_or_path,
+        shots=shots,
+        seed=seed,
+        data_dir=data_dir,
+        cache_dir=cache_dir,
+        download=download,
+        path_column=path_column,
+        label_column=label_column,
+    )
+    return draw(splits, shots, seed, max_pool)
 
 
 def draw(splits: Splits, shots: int | None, seed: int, max_pool: int | None) -> Dataset:

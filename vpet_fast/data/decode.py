@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vpet_fast.errors import VPetError
 
-Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -47,7 +47,7 @@ class Unreadable:
         return f"{self.name}: {self.reason}"
 
 
-def load_image(source: Source, size: int) -> np.ndarray:
+def load_image(source: ImageSource, size: int) -> np.ndarray:
     """The whole image, upright and in RGB, resized bicubically to uint8 [3, size, size].
 
     `source` is a path, an encoded file's bytes, a PIL image or an [H, W] or [H, W, C] array.
@@ -58,7 +58,7 @@ def load_image(source: Source, size: int) -> np.ndarray:
     return pixels
 
 
-def read_images(sources: Iterable[Source], size: int) -> Iterator[np.ndarray | Unreadable]:
+def read_images(sources: Iterable[ImageSource], size: int) -> Iterator[np.ndarray | Unreadable]:
     """`load_image` of each source, in order, on all cores. `sources` may be endless."""
     return parallel_map(partial(decode, size=size), sources)
 
@@ -78,7 +78,7 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         yield from (future.result() for future in pending)
 
 
-def decode(source: Source, size: int, name: str | None = None) -> np.ndarray | Unreadable:
+def decode(source: ImageSource, size: int, name: str | None = None) -> np.ndarray | Unreadable:
     """`load_image` that returns its failure."""
     try:
         if isinstance(source, np.ndarray):

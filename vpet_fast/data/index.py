@@ -10,7 +10,7 @@ from stat import S_ISREG
 
 import numpy as np
 
-from vpet_fast.data.atomic import replacing
+from vpet_fast.atomic import replacing
 from vpet_fast.data.decode import parallel_map
 
 Arrays = dict[str, np.ndarray]

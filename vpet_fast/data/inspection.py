@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vpet_fast.data.catalog import StrPath, read_path
 from vpet_fast.data.dataset import draw, needs_shots
 from vpet_fast.data.decode import Unreadable
+from vpet_fast.data.sources.catalog import StrPath, read_path
 from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION, some
 from vpet_fast.errors import VPetError
 

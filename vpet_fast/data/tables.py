@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vpet_fast.data.atomic import replacing
+from vpet_fast.atomic import replacing
 from vpet_fast.errors import VPetError
 
 # A spreadsheet keeps a cell as text if it starts with an apostrophe. Cells that only look escaped

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vpet_fast.engine.feed import Feed
+from vpet_fast.engine.loader import BatchLoader
 from vpet_fast.engine.network import Network
 from vpet_fast.tuners import Tuner, Weights
 
@@ -16,7 +16,7 @@ WORTH_COMPILING = 4096  # images
 FEATURE_BATCH = 4096
 
 
-class Model:
+class InferenceModel:
     """One trial's trainables on a network; folded into its weights where the tuner allows."""
 
     def __init__(self, network: Network, tuner: Tuner, params: Weights) -> None:
@@ -41,7 +41,7 @@ class Model:
 
     def stream(self, inputs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """The same for any number of inputs, in pieces and on the host."""
-        count, feed = len(inputs), Feed([inputs], self.runtime, reused=False)
+        count, loader = len(inputs), BatchLoader([inputs], self.runtime, reused=False)
         batch = self.batch if inputs.dtype == np.uint8 else FEATURE_BATCH
         compiled = self.runtime.compiled and count >= WORTH_COMPILING
         piece = batch * 32  # reading a result waits for the GPU, so do it rarely
@@ -50,7 +50,7 @@ class Model:
             for start in range(first, min(first + piece, count), batch):
                 # Compiled code has one shape: its last batch repeats the last row.
                 rows = np.arange(start, start + batch if compiled else min(start + batch, count))
-                outputs.append(self(feed(rows.clip(max=count - 1))[1], compiled))
+                outputs.append(self(loader(rows.clip(max=count - 1))[1], compiled))
             features, logits = (
                 None if parts[0] is None else torch.cat(parts)[: count - first].cpu().numpy()
                 for parts in zip(*outputs, strict=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.backbones import ACTIVATIONS, Architecture, Backbone
-from vpet_fast.engine.runtime import Runtime
+from vpet_fast.devices.runtime import Runtime
+from vpet_fast.encoders import ACTIVATIONS, Architecture, Backbone
 from vpet_fast.tuners import Block, Tuner, Weights
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.linear import Linear, linear, per_trial
@@ -15,7 +15,7 @@ from vpet_kernels.mlp import frozen_mlp, is_fused
 from vpet_kernels.packed import Packed, pack
 
 # The forward pass up to its first trainable: pixels, tokens, or the arguments of the first `beside_mlp`.
-Opening = tuple[Tensor, ...]
+FrozenPrefix = tuple[Tensor, ...]
 
 
 def _norm(block: Block, name: str, x: Tensor) -> Tensor:
@@ -152,7 +152,9 @@ class Network:
         return network
 
     @torch.no_grad()
-    def opening(self, pixels: Tensor, tuner: Tuner, params: Weights, compiled: bool = False) -> Opening:
+    def frozen_prefix(
+        self, pixels: Tensor, tuner: Tuner, params: Weights, compiled: bool = False
+    ) -> FrozenPrefix:
         """All that is the same for every trial that sees these pixels. The first block drops no paths."""
         outer, blocks = _split(params, self.arch.depth)
         if outer.keys() & self.outer.keys():
@@ -165,7 +167,7 @@ class Network:
 
     def features(
         self,
-        inputs: Tensor | Opening,  # uint8 [T, B, 3, S, S] pixels, or their opening
+        inputs: Tensor | FrozenPrefix,  # uint8 [T, B, 3, S, S] pixels, or their opening
         tuner: Tuner,
         params: Weights,  # [T, ...] each
         keys: Tensor | None = None,  # [depth + 1, T]: each block's, then the head's; None at inference

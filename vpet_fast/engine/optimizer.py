@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vpet_fast.engine.runtime import Runtime
-from vpet_fast.spec import Trial
+from vpet_fast.config import Trial
+from vpet_fast.devices.runtime import Runtime
 from vpet_fast.tuners import Weights
 
 

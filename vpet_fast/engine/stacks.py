@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from vpet_fast.config import Trial
 from vpet_fast.engine.network import Network
-from vpet_fast.engine.train import Data, Seen, Trainer, initial
+from vpet_fast.engine.train import PrefixCache, Trainer, TrainingData, initial
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS
 
 WAITING_BYTES = 2**28  # of the trainables and optimiser states of the trials that take turns
@@ -39,14 +39,14 @@ def stack_depth(network: Network, trial: Trial, count: int, classes: int) -> int
     return math.ceil(count / math.ceil(count / max(1, fits)))
 
 
-class Turns:
+class RoundRobinTrainer:
     """Trials that each take a step in turn, in the memory of one, and with the bits that each gives alone.
 
     They share their views of the step's images, and the forward pass up to the first trainable.
     """
 
-    def __init__(self, network: Network, trials: Sequence[Trial], data: Data) -> None:
-        self.seen: Seen = {}
+    def __init__(self, network: Network, trials: Sequence[Trial], data: TrainingData) -> None:
+        self.seen: PrefixCache = {}
         self.trainers = [Trainer(network, [trial], data, self.seen) for trial in trials]
         self.done = 0
 
@@ -65,9 +65,9 @@ class Turns:
         self.trainers[t].load(0, arrays)
 
 
-Stack = Trainer | Turns
+Stack = Trainer | RoundRobinTrainer
 
 
-def stack(network: Network, trials: Sequence[Trial], data: Data) -> Stack:
+def stack(network: Network, trials: Sequence[Trial], data: TrainingData) -> Stack:
     """Of trials with one `stack_key`."""
-    return (Trainer if _at_once(network, trials[0]) else Turns)(network, trials, data)
+    return (Trainer if _at_once(network, trials[0]) else RoundRobinTrainer)(network, trials, data)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vpet_fast.config import Trial
 from vpet_fast.data.augment import augment
-from vpet_fast.engine.feed import Feed, shuffled
-from vpet_fast.engine.network import Network, Opening
+from vpet_fast.devices.runtime import GraphRunner
+from vpet_fast.engine.loader import BatchLoader, shuffled
+from vpet_fast.engine.network import FrozenPrefix, Network
 from vpet_fast.engine.optimizer import StackOptimizer
-from vpet_fast.engine.runtime import Graphed
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
-from vpet_fast.spec import Trial
 from vpet_fast.tuners import TUNERS, Weights
 from vpet_kernels import noise
 
@@ -26,10 +26,12 @@ LONG_RUN = 2000  # steps, from which the augmentation is compiled too
 KEY_STEPS = 256  # whose random keys are drawn at once
 
 
-Seen = dict[tuple[str, int, str], Opening]  # a step's views so far, by name, seed and augmentation
+PrefixCache = dict[
+    tuple[str, int, str], FrozenPrefix
+]  # a step's views so far, by name, seed and augmentation
 
 
-class Data(NamedTuple):
+class TrainingData(NamedTuple):
     """Inputs are uint8 [N, 3, S, S] pixels, or for a probe [N, D] frozen features."""
 
     labeled: np.ndarray
@@ -73,7 +75,7 @@ class Trainer:
     """
 
     def __init__(
-        self, network: Network, trials: Sequence[Trial], data: Data, shared: Seen | None = None
+        self, network: Network, trials: Sequence[Trial], data: TrainingData, shared: PrefixCache | None = None
     ) -> None:
         """`shared` is for trainers that keep in step; their owner clears it after each."""
         assert len({stack_key(trial) for trial in trials}) == 1
@@ -99,9 +101,9 @@ class Trainer:
         self.seed_of = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=device)
         rates = torch.outer(torch.linspace(0, 1, arch.depth), torch.tensor([t.drop_path for t in trials]))
         self.drop_path = rates.to(device) if rates.any() else None
-        self.feeds = {"labeled": Feed([data.labeled, data.targets], self.runtime)}
+        self.loaders = {"labeled": BatchLoader([data.labeled, data.targets], self.runtime)}
         if data.unlabeled is not None:
-            self.feeds["unlabeled"] = Feed([data.unlabeled], self.runtime)
+            self.loaders["unlabeled"] = BatchLoader([data.unlabeled], self.runtime)
         steps = trials[0].steps
         flops = 2 * arch.flops * len(trials) * trials[0].batch * steps
         self.compiled = self.runtime.compiled and flops >= WORTH_COMPILING
@@ -110,21 +112,21 @@ class Trainer:
         self.augment: Callable[..., Tensor] = (
             self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
         )
-        self.graphed, self.shared = Graphed(self.runtime), shared
+        self.graphed, self.shared = GraphRunner(self.runtime), shared
 
     def run(self) -> Iterator[int]:
         """Trains to the end, giving the count of finished steps after each."""
         trial = self.trials[0]
         orders = [
-            [shuffled(len(feed.arrays[0]), trial.batch, (seed, source), self.done) for seed in self.seeds]
-            for source, feed in enumerate(self.feeds.values())
+            [shuffled(len(loader.arrays[0]), trial.batch, (seed, source), self.done) for seed in self.seeds]
+            for source, loader in enumerate(self.loaders.values())
         ]
         self.step.fill_(self.done)
         keys = (row for first in itertools.count(self.done, KEY_STEPS) for row in self._keys(first))
         while self.done < trial.steps:
             inputs = [next(keys)]
-            for feed, order in zip(self.feeds.values(), orders, strict=True):
-                inputs += feed(np.stack([next(rows) for rows in order]))
+            for loader, order in zip(self.loaders.values(), orders, strict=True):
+                inputs += loader(np.stack([next(rows) for rows in order]))
             with torch.enable_grad(), self.runtime.stepping():
                 self.graphed(self._step, *inputs)
             self.done += 1
@@ -136,7 +138,7 @@ class Trainer:
         keys = noise.bits(noise.fold(self.trial_seeds, steps[:, None]), self.network.arch.depth + 2)
         return torch.cat([noise.bits(keys[..., 0], len(self.views[0])), keys[..., 1:]], -1).mT.contiguous()
 
-    def _inputs(self, images: dict[str, Tensor], keys: dict[str, Tensor], seen: Seen) -> Opening:
+    def _inputs(self, images: dict[str, Tensor], keys: dict[str, Tensor], seen: PrefixCache) -> FrozenPrefix:
         """Some views' [seeds, B, ...] inputs -> the [T, views x B, ...] openings of their augmentations."""
         parts = []
         for t, (trial, views) in enumerate(zip(self.trials, self.views, strict=True)):
@@ -145,7 +147,9 @@ class Trainer:
                     x = images[name][self.seeds.index(trial.seed)]
                     if x.dtype == torch.uint8:
                         x = self.augment(x, keys[name][t], views[name].augment, trial.flip)
-                        seen[which] = self.network.opening(x[None], self.tuner, self.params, self.compiled)
+                        seen[which] = self.network.frozen_prefix(
+                            x[None], self.tuner, self.params, self.compiled
+                        )
                     else:
                         seen[which] = (x[None],)
                 parts.append(seen[which])

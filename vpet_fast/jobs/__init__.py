@@ -1,6 +1,6 @@
 """The units of work. Each makes one cache entry, keyed by all that determines it."""
 
-from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.jobs.base import Job, JobContext
 from vpet_fast.jobs.ensembling import PseudoLabels, SmoothedLabels
 from vpet_fast.jobs.evaluation import Outputs, Scores
 from vpet_fast.jobs.inputs import Features, Inputs, Pixels
@@ -10,6 +10,7 @@ __all__ = [
     "Features",
     "Inputs",
     "Job",
+    "JobContext",
     "Labels",
     "Outputs",
     "Pixels",
@@ -17,5 +18,4 @@ __all__ = [
     "Scores",
     "SmoothedLabels",
     "Train",
-    "Worker",
 ]

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
-from vpet_fast.backbones import Reference
 from vpet_fast.cache import Cache
-from vpet_fast.engine import Network, Runtime
-from vpet_fast.entry_file import Entry
+from vpet_fast.cache.hdf5 import CacheEntry
+from vpet_fast.config import digest, set_fields
+from vpet_fast.devices import Runtime
+from vpet_fast.encoders import BackboneRef
+from vpet_fast.engine import Network
 from vpet_fast.errors import VPetError
-from vpet_fast.spec import digest, set_fields
 
 AnyJob = TypeVar("AnyJob", bound="Job")
 
@@ -50,17 +51,17 @@ class Job:
         return 0.02
 
     @classmethod
-    def run_all(cls, jobs: Sequence[Self], worker: "Worker") -> None:
+    def run_all(cls, jobs: Sequence[Self], context: "JobContext") -> None:
         for job in jobs:
-            if worker.missing([job]):
-                job.run(worker)
-                worker.finished(job)
+            if context.missing([job]):
+                job.run(context)
+                context.finished(job)
 
-    def run(self, worker: "Worker") -> None:
+    def run(self, context: "JobContext") -> None:
         raise NotImplementedError
 
 
-class Worker:
+class JobContext:
     """One device and the cache. `report(job digest, share done)` hears of its progress."""
 
     def __init__(
@@ -71,16 +72,16 @@ class Worker:
         self.computed: set[str] = set()
         self.network = functools.lru_cache(2)(self._network)
 
-    def _network(self, backbone: Reference, precision: str) -> Network:
+    def _network(self, backbone: BackboneRef, precision: str) -> Network:
         best = Runtime.on(self.device)
         if best.gpu and (precision, best.precision) == ("bf16", "fp16"):
             raise VPetError(f"{best.device} ({best.description}) is too old for bf16: use --precision fp16")
         return Network(backbone.load(), Runtime.on(self.device, precision))
 
-    def peek(self, job: Job, *prefixes: str) -> Entry | None:
+    def peek(self, job: Job, *prefixes: str) -> CacheEntry | None:
         return self.cache.read(job.kind, job.digest, *prefixes)
 
-    def read(self, job: Job, *prefixes: str) -> Entry:
+    def read(self, job: Job, *prefixes: str) -> CacheEntry:
         """The job's entry, made now if it is missing, was pruned or turns out to be damaged."""
         for _ in range(8):
             if entry := self.peek(job, *prefixes):

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vpet_fast import pseudolabels, smoothing
-from vpet_fast.engine import Runtime
-from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.devices import Runtime
+from vpet_fast.jobs.base import Job, JobContext
 from vpet_fast.jobs.evaluation import Outputs
 from vpet_fast.jobs.training import Labels
+from vpet_fast.labeling import ensemble, propagation
 
 _VALUES = 2**22  # logits in memory at once
 
@@ -28,14 +28,14 @@ class PseudoLabels(Job):
     rule: str
     teachers: tuple[Outputs, ...]
 
-    def _targets(self, worker: Worker) -> Targets:
-        return lambda rows, logits: pseudolabels.RULES[self.rule](logits)
+    def _targets(self, context: JobContext) -> Targets:
+        return lambda rows, logits: ensemble.RULES[self.rule](logits)
 
-    def run(self, worker: Worker) -> None:
-        teachers, make = [outputs.logits(worker) for outputs in self.teachers], self._targets(worker)
+    def run(self, context: JobContext) -> None:
+        teachers, make = [outputs.logits(context) for outputs in self.teachers], self._targets(context)
         count, classes = teachers[0].shape
         step = max(1, _VALUES // (classes * len(teachers)))
-        with worker.cache.write(self.kind, self.digest) as entry:
+        with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("targets", (count, classes), np.float32)
             for name, dtype in (("label", np.int64), ("agreement", np.float32), ("confidence", np.float32)):
                 entry.reserve(name, (count,), dtype)
@@ -62,11 +62,14 @@ class SmoothedLabels(PseudoLabels):
     def host_seconds(self) -> float:
         return 0.3 + 2e-4 * self.teachers[0].inputs.count
 
-    def _targets(self, worker: Worker) -> Targets:
-        device, plain = Runtime.on(worker.device).device, worker.read(self.plain, "targets").arrays["targets"]
-        features = [worker.read(outputs, "features").arrays["features"] for outputs in self.teachers]
-        points = smoothing.embed(features, plain.shape[1], device)
-        shares, classes = smoothing.smooth(
+    def _targets(self, context: JobContext) -> Targets:
+        device, plain = (
+            Runtime.on(context.device).device,
+            context.read(self.plain, "targets").arrays["targets"],
+        )
+        features = [context.read(outputs, "features").arrays["features"] for outputs in self.teachers]
+        points = propagation.embed(features, plain.shape[1], device)
+        shares, classes = propagation.smooth(
             plain, points, self.rows.values, self.labels.values, self.balance, device
         )
         return lambda rows, logits: torch.zeros(logits.shape[1:]).scatter_(1, classes[rows], shares[rows])

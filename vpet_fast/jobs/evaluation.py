@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from vpet_fast import validators
-from vpet_fast.engine import Runtime
-from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.devices import Runtime
+from vpet_fast.jobs.base import Job, JobContext
 from vpet_fast.jobs.inputs import Inputs, Pixels
 from vpet_fast.jobs.training import Train
 
@@ -33,13 +33,13 @@ class Outputs(Job):
     def flops(self) -> float:
         return self.inputs.count * self.model.backbone.arch.flops if isinstance(self.inputs, Pixels) else 0
 
-    def logits(self, worker: Worker) -> np.ndarray:
-        return worker.read(self, "logits").arrays["logits"]
+    def logits(self, context: JobContext) -> np.ndarray:
+        return context.read(self, "logits").arrays["logits"]
 
-    def run(self, worker: Worker) -> None:
-        inputs, done = worker.read(self.inputs, "inputs").arrays["inputs"], 0
-        model = self.model.model(worker)
-        with worker.cache.write(self.kind, self.digest) as entry:
+    def run(self, context: JobContext) -> None:
+        inputs, done = context.read(self.inputs, "inputs").arrays["inputs"], 0
+        model = self.model.model(context)
+        with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("logits", (len(inputs), self.model.classes), np.float32)
             if self.features:
                 entry.reserve("features", (len(inputs), self.model.backbone.arch.width), np.float16)
@@ -48,7 +48,7 @@ class Outputs(Job):
                 entry.append("logits", logits)
                 if self.features:
                     entry.append("features", features)
-                worker.report(self.digest, (done := done + len(logits)) / len(inputs))
+                context.report(self.digest, (done := done + len(logits)) / len(inputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,19 +68,19 @@ class Scores(Job):
         return 0.05 + 5e-8 * self.outputs.inputs.count * self.outputs.model.classes
 
     @classmethod
-    def run_all(cls, jobs: Sequence["Scores"], worker: Worker) -> None:
-        model, device = jobs[0].outputs.model, Runtime.on(worker.device).device
+    def run_all(cls, jobs: Sequence["Scores"], context: JobContext) -> None:
+        model, device = jobs[0].outputs.model, Runtime.on(context.device).device
         size = max(
             1, _SCORED_VALUES // (jobs[0].outputs.inputs.count * (model.backbone.arch.width + model.classes))
         )
         for batch in (jobs[start : start + size] for start in range(0, len(jobs), size)):
-            arrays = [worker.read(job.outputs, "").arrays for job in batch]
+            arrays = [context.read(job.outputs, "").arrays for job in batch]
             features, logits = (
                 torch.from_numpy(np.stack([each[name] for each in arrays])).to(device)
                 for name in ("features", "logits")
             )
             scores = validators.score(features, logits, seed=model.trial.seed)
             for t, job in enumerate(batch):
-                with worker.cache.write(job.kind, job.digest) as entry:
+                with context.cache.write(job.kind, job.digest) as entry:
                     entry.meta = {name: values[t].item() for name, values in scores.items()}
-                worker.finished(job)
+                context.finished(job)

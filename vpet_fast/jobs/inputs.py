@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vpet_fast.backbones import Reference
 from vpet_fast.data import Images, Unreadable
-from vpet_fast.engine import Model
-from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.encoders import BackboneRef
+from vpet_fast.engine import InferenceModel
+from vpet_fast.jobs.base import Job, JobContext
 from vpet_fast.tuners import TUNERS
 
 _CHUNK = 16  # images; few, so that the decoders still have work while these are written
@@ -32,16 +32,16 @@ class Pixels(Job):
     def host_seconds(self) -> float:
         return self.count * (self.size / 224) ** 2 * 2e-3 / (os.cpu_count() or 1)
 
-    def run(self, worker: Worker) -> None:
+    def run(self, context: JobContext) -> None:
         skipped: list[tuple[int, str]] = []
         decoded = enumerate(self.images.read(self.size))
-        with worker.cache.write(self.kind, self.digest) as entry:
+        with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("inputs", (self.count, 3, self.size, self.size), np.uint8)
             while chunk := list(itertools.islice(decoded, _CHUNK)):
                 skipped += [(row, image.reason) for row, image in chunk if isinstance(image, Unreadable)]
                 if readable := [image for _, image in chunk if not isinstance(image, Unreadable)]:
                     entry.append("inputs", np.stack(readable))
-                worker.report(self.digest, chunk[-1][0] / self.count)
+                context.report(self.digest, chunk[-1][0] / self.count)
             entry.meta["skipped"] = skipped
 
 
@@ -50,7 +50,7 @@ class Features(Job):
     """Array "inputs", float16 [N, D]: the frozen backbone's features."""
 
     kind = "features"
-    backbone: Reference
+    backbone: BackboneRef
     precision: str
     pixels: Pixels
 
@@ -66,14 +66,14 @@ class Features(Job):
     def flops(self) -> float:
         return self.count * self.backbone.arch.flops
 
-    def run(self, worker: Worker) -> None:
-        pixels, done = worker.read(self.pixels, "inputs").arrays["inputs"], 0
-        model = Model(worker.network(self.backbone, self.precision), TUNERS["linear"], {})
-        with worker.cache.write(self.kind, self.digest) as entry:
+    def run(self, context: JobContext) -> None:
+        pixels, done = context.read(self.pixels, "inputs").arrays["inputs"], 0
+        model = InferenceModel(context.network(self.backbone, self.precision), TUNERS["linear"], {})
+        with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("inputs", (len(pixels), self.backbone.arch.width), np.float16)
             for features, _ in model.stream(pixels):
                 entry.append("inputs", features)
-                worker.report(self.digest, (done := done + len(features)) / len(pixels))
+                context.report(self.digest, (done := done + len(features)) / len(pixels))
 
 
 Inputs = Pixels | Features

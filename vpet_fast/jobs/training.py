@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from vpet_fast.backbones import Reference
-from vpet_fast.engine import Data, Model, Stack, stack, stack_depth, stack_key
+from vpet_fast.config import Trial, digest
+from vpet_fast.encoders import BackboneRef
+from vpet_fast.engine import InferenceModel, Stack, TrainingData, stack, stack_depth, stack_key
 from vpet_fast.errors import VPetError
-from vpet_fast.jobs.base import Job, Worker
+from vpet_fast.jobs.base import Job, JobContext
 from vpet_fast.jobs.fingerprint import fingerprint
 from vpet_fast.jobs.inputs import Pixels
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.spec import Trial, digest
 from vpet_fast.tuners import TUNERS, Weights
 
 CHECKPOINT = "checkpoint"  # the one kind of entry that is rewritten; its key is its trial's
@@ -44,7 +44,7 @@ class Train(Job):
     """Arrays "param/NAME", the trainables after the last step, and "loss", [steps]."""
 
     kind = "trained"
-    backbone: Reference
+    backbone: BackboneRef
     precision: str
     trial: Trial
     classes: int
@@ -73,37 +73,37 @@ class Train(Job):
     def host_seconds(self) -> float:
         return 0.1 + 2e-4 * self.trial.steps
 
-    def params(self, worker: Worker) -> Weights:
-        arrays = worker.read(self, "param/").arrays
+    def params(self, context: JobContext) -> Weights:
+        arrays = context.read(self, "param/").arrays
         return {name.removeprefix("param/"): torch.tensor(array) for name, array in arrays.items()}
 
-    def model(self, worker: Worker) -> Model:
-        return Model(
-            worker.network(self.backbone, self.precision), TUNERS[self.trial.peft], self.params(worker)
+    def model(self, context: JobContext) -> InferenceModel:
+        return InferenceModel(
+            context.network(self.backbone, self.precision), TUNERS[self.trial.peft], self.params(context)
         )
 
     @classmethod
-    def run_all(cls, jobs: Sequence["Train"], worker: Worker) -> None:
+    def run_all(cls, jobs: Sequence["Train"], context: JobContext) -> None:
         first, waiting = jobs[0], list(jobs)
 
         def array(job: Job, name: str) -> np.ndarray:
-            return worker.read(job, name).arrays[name]
+            return context.read(job, name).arrays[name]
 
         targets = (
             first.targets.values if isinstance(first.targets, Labels) else array(first.targets, "targets")
         )
-        data = Data(
+        data = TrainingData(
             array(first.inputs, first.inputs.as_input),
             targets,
             first.classes,
             array(first.unlabeled, "inputs") if first.unlabeled else None,
         )
-        network = worker.network(first.backbone, first.precision)
+        network = context.network(first.backbone, first.precision)
         largest = max((job.trial for job in jobs), key=lambda trial: trial.rank or 0)
         depth = stack_depth(network, largest, len(jobs), first.classes)
-        while waiting := worker.missing(waiting):
+        while waiting := context.missing(waiting):
             try:
-                done = _train_stack(waiting[:depth], data, worker)
+                done = _train_stack(waiting[:depth], data, context)
                 waiting = [job for job in waiting if job not in done]
             except torch.OutOfMemoryError as error:
                 if depth == 1:
@@ -116,24 +116,24 @@ class Train(Job):
                 gc.collect()  # the last stack's graph and its memory
 
 
-def _begin(jobs: Sequence[Train], data: Data, worker: Worker) -> tuple[list[Train], Stack]:
+def _begin(jobs: Sequence[Train], data: TrainingData, context: JobContext) -> tuple[list[Train], Stack]:
     """Those of the jobs that stand at the same step as the first, and their trainer at that step."""
-    saved = {job: worker.cache.read(CHECKPOINT, job.digest, "") for job in jobs}
+    saved = {job: context.cache.read(CHECKPOINT, job.digest, "") for job in jobs}
     reached = {job: entry.meta["done"] if entry else 0 for job, entry in saved.items()}
     first, alike = jobs[0], [job for job in jobs if reached[job] == reached[jobs[0]]]
-    trainer = stack(worker.network(first.backbone, first.precision), [job.trial for job in alike], data)
+    trainer = stack(context.network(first.backbone, first.precision), [job.trial for job in alike], data)
     trainer.done = reached[first]
     for t, job in enumerate(alike):
         checkpoint = saved[job]
-        for entry in [checkpoint] if checkpoint else [worker.read(s, "param/") for s in job.start or ()]:
+        for entry in [checkpoint] if checkpoint else [context.read(s, "param/") for s in job.start or ()]:
             trainer.load(t, entry.arrays)
     return alike, trainer
 
 
-def _train_stack(waiting: Sequence[Train], data: Data, worker: Worker) -> list[Train]:
+def _train_stack(waiting: Sequence[Train], data: TrainingData, context: JobContext) -> list[Train]:
     """Trains as many of these jobs as can go together, and returns them."""
-    jobs, trainer = _begin(waiting, data, worker)
-    cache, first = worker.cache, jobs[0]
+    jobs, trainer = _begin(waiting, data, context)
+    cache, first = context.cache, jobs[0]
 
     def store(kind: str, t: int) -> None:
         with cache.write(kind, jobs[t].digest, replace=kind == CHECKPOINT) as entry:
@@ -147,7 +147,7 @@ def _train_stack(waiting: Sequence[Train], data: Data, worker: Worker) -> list[T
         if (now := time.monotonic()) - reported > 0.2:
             reported = now
             for job in jobs:
-                worker.report(job.digest, (done - 1) / first.trial.steps)
+                context.report(job.digest, (done - 1) / first.trial.steps)
         if now - stored > interval and done < first.trial.steps:
             for t in range(len(jobs)):
                 store(CHECKPOINT, t)
@@ -155,5 +155,5 @@ def _train_stack(waiting: Sequence[Train], data: Data, worker: Worker) -> list[T
     for t, job in enumerate(jobs):
         store(job.kind, t)
         cache.remove(CHECKPOINT, job.digest)
-        worker.finished(job)
+        context.finished(job)
     return jobs

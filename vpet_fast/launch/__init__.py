@@ -8,8 +8,8 @@ from vpet_fast.cache import Cache
 from vpet_fast.errors import VPetError
 from vpet_fast.launch import remote
 from vpet_fast.launch.local import Launcher
-from vpet_fast.launch.pool import Pool
-from vpet_fast.launch.slurm import Slurm
+from vpet_fast.launch.slurm import SlurmLauncher
+from vpet_fast.launch.workers import WorkerPool
 
 __all__ = ["Launcher", "open_launcher"]
 
@@ -24,6 +24,6 @@ def open_launcher(
     if "" in names:
         raise VPetError(f"the devices {devices!r} hold an empty name: give them as cuda:0,cuda:1")
     if slurm is not None:
-        return Slurm(cache, names, slurm)
+        return SlurmLauncher(cache, names, slurm)
     names = names or [f"cuda:{i}" for i in range(torch.cuda.device_count() * torch.cuda.is_available())]
-    return Pool(cache, names) if len(names) > 1 else Launcher(cache, *names)
+    return WorkerPool(cache, names) if len(names) > 1 else Launcher(cache, *names)

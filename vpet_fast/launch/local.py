@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from vpet_fast.cache import Cache
-from vpet_fast.engine import Runtime
-from vpet_fast.jobs import Job, Worker
+from vpet_fast.devices import Runtime
+from vpet_fast.jobs import Job, JobContext
 
 Task = Sequence[Job]  # of one kind and group
 Report = Callable[[str, float], None]
@@ -14,7 +14,7 @@ class Launcher:
     slots = 1  # tasks that run at once
 
     def __init__(self, cache: Cache, device: str | None = None) -> None:
-        self.worker = Worker(cache, device)  # this process's own, which also reads the results
+        self.context = JobContext(cache, device)  # this process's own, which also reads the results
         self.runtime = Runtime.on(device)  # of the devices that run the tasks
 
     def product_rate(self) -> float:
@@ -23,10 +23,10 @@ class Launcher:
 
     def run(self, tasks: Sequence[Task], report: Report) -> None:
         """Returns when all are done, with the digests of those that it computed in `worker.computed`."""
-        self.worker.cache.tidy()
-        self.worker.report = report
+        self.context.cache.tidy()
+        self.context.report = report
         for task in tasks:
-            self.worker.run(task)
+            self.context.run(task)
 
     def close(self) -> None:
         pass

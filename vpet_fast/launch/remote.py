@@ -12,10 +12,10 @@ import torch
 
 from vpet_fast.cache import Cache
 from vpet_fast.errors import VPetError
-from vpet_fast.jobs import Worker
+from vpet_fast.jobs import JobContext
+from vpet_fast.labeling.ensemble import RULES
 from vpet_fast.launch.local import Launcher, Report, Task
 from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.pseudolabels import RULES
 from vpet_fast.tuners import TUNERS
 
 ATTEMPTS = 3  # at a task whose process dies
@@ -25,12 +25,12 @@ News = tuple[str, float, bool]  # a job's digest, the share done, and whether it
 in_worker = False
 
 
-class Remote(Launcher):
+class RemoteLauncher(Launcher):
     """A launcher whose own process only plans and reads."""
 
     def __init__(self, cache: Cache, device: str | None, threads: int | None) -> None:
         super().__init__(cache, device)
-        self.worker = _Reader(self)
+        self.context = _ParentContext(self)
         self._threads = threads
         # SIGTERM would end this process without stopping the others.
         self._trapped = (
@@ -46,13 +46,13 @@ class Remote(Launcher):
         import cloudpickle
 
         try:
-            return cloudpickle.dumps((self.worker.cache.root, self._threads, _REGISTRIES))
+            return cloudpickle.dumps((self.context.cache.root, self._threads, _REGISTRIES))
         except (pickle.PicklingError, TypeError) as error:
             raise VPetError(f"a registered tuner or objective cannot be sent to workers: {error}") from error
 
     def run(self, tasks: Sequence[Task], report: Report) -> None:
-        self.worker.cache.tidy()
-        self.worker.report = report
+        self.context.cache.tidy()
+        self.context.report = report
         try:
             self._run(tasks)
         except BaseException:
@@ -68,8 +68,8 @@ class Remote(Launcher):
 
     def _hear(self, key: str, share: float, written: bool) -> None:
         if written:
-            self.worker.computed.add(key)
-        self.worker.report(key, share)
+            self.context.computed.add(key)
+        self.context.report(key, share)
 
     def close(self) -> None:
         self._stop()
@@ -77,11 +77,11 @@ class Remote(Launcher):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-class _Reader(Worker):
+class _ParentContext(JobContext):
     """Has the launcher remake an entry that it finds pruned or damaged."""
 
     def __init__(self, launcher: Launcher) -> None:
-        super().__init__(launcher.worker.cache, launcher.worker.device)
+        super().__init__(launcher.context.cache, launcher.context.device)
         self.launcher = launcher
 
     def run(self, jobs: Task) -> None:
@@ -91,14 +91,14 @@ class _Reader(Worker):
 
 def work(setup: bytes, device: str, task: Task, tell: Callable[[News], None]) -> None:
     """Runs a task in the other process."""
-    worker = _worker(setup, device)
-    worker.computed.clear()
-    worker.report = lambda key, share: tell((key, share, key in worker.computed))
-    worker.run(task)
+    context = _worker(setup, device)
+    context.computed.clear()
+    context.report = lambda key, share: tell((key, share, key in context.computed))
+    context.run(task)
 
 
 @functools.cache
-def _worker(setup: bytes, device: str) -> Worker:
+def _worker(setup: bytes, device: str) -> JobContext:
     """One for the life of the process, so that loaded backbones and compiled code serve every task."""
     global in_worker
     in_worker = True
@@ -110,4 +110,4 @@ def _worker(setup: bytes, device: str) -> Worker:
         mine.update(theirs)
     if threads:
         torch.set_num_threads(threads)
-    return Worker(Cache(root), device)
+    return JobContext(Cache(root), device)

@@ -20,10 +20,10 @@ from typing import Any
 import torch
 
 from vpet_fast.cache import Cache
-from vpet_fast.engine import Runtime
+from vpet_fast.devices import Runtime
 from vpet_fast.errors import VPetError
 from vpet_fast.launch.local import Task
-from vpet_fast.launch.remote import ATTEMPTS, Remote, work
+from vpet_fast.launch.remote import ATTEMPTS, RemoteLauncher, work
 
 DEFAULTS = {"jobs": "16", "time": "4:00:00", "job-name": "vpet-fast", "requeue": True}
 GPU_DEFAULTS = {"gres": "gpu:1", "cpus-per-task": "8", "mem": "32G"}
@@ -94,7 +94,7 @@ class _Share:
         return DelayedSubmission(self)
 
 
-class Slurm(Remote):
+class SlurmLauncher(RemoteLauncher):
     def __init__(self, cache: Cache, devices: Sequence[str], options: str) -> None:
         if list(devices) not in ([], ["cuda"], ["cpu"]):
             raise VPetError("Slurm chooses the GPUs: leave the devices out, or give cpu for CPU nodes")
@@ -109,7 +109,7 @@ class Slurm(Remote):
         self._heard: dict[Path, int] = {}  # bytes of each news file
 
     def _run(self, tasks: Sequence[Task]) -> None:
-        root, device = self.worker.cache.root / "slurm", self.runtime.device.type
+        root, device = self.context.cache.root / "slurm", self.runtime.device.type
         try:
             root.mkdir(parents=True, exist_ok=True)
             folder = self._folder = Path(tempfile.mkdtemp(dir=root))  # private, as it holds pickles
@@ -129,7 +129,7 @@ class Slurm(Remote):
         except OSError as error:
             raise VPetError(f"cannot run Slurm jobs from {root}: {error}") from error
         shutil.rmtree(folder, ignore_errors=True)
-        self.worker.cache.tidy()  # listing its folders also makes NFS forget which entries were missing
+        self.context.cache.tidy()  # listing its folders also makes NFS forget which entries were missing
 
     def _submit(self, shares: list[_Share], folder: Path) -> None:
         try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.spec import Trial
+from vpet_fast.config import Trial
 
 Tensors = dict[str, Tensor]
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from vpet_fast.config import Trial
 from vpet_fast.objectives.base import Objective, Step, View, cross_entropy
-from vpet_fast.spec import Trial
 
 
 class Supervised(Objective):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from vpet_fast.paper import plots
+from vpet_fast.paper.experiments import GAIN, Experiment, Table8, grouped
 from vpet_fast.paper.runs import Runs
 from vpet_fast.paper.scope import METHODS, Scope
 from vpet_fast.paper.tables import Cell, Table
-from vpet_fast.paper.views import GAIN, Table8, View, grouped
 
 
 class FullAgainstPeft(Table8):
@@ -23,7 +23,7 @@ class FullAgainstPeft(Table8):
         )
 
 
-class Ranks(View):
+class Ranks(Experiment):
     needs = "two methods"
 
     def __init__(self, scope: Scope) -> None:

@@ -10,21 +10,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vpet_fast import run_files, run_folder, spec
+from vpet_fast.atomic import replacing
 from vpet_fast.cache import Cache
+from vpet_fast.config import default_cache, digest, resolve
 from vpet_fast.data import Dataset, open_dataset
-from vpet_fast.data.atomic import replacing
-from vpet_fast.diagnosis import versions
+from vpet_fast.devices.versions import versions
 from vpet_fast.errors import VPetError
 from vpet_fast.launch import open_launcher
+from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stages, together
 from vpet_fast.paper import averages, confidence, plots, scaling, selection
+from vpet_fast.paper.experiments import TABLES, Experiment
 from vpet_fast.paper.runs import Runs
-from vpet_fast.paper.scope import AXES, Choice, Scope, Setting, names
+from vpet_fast.paper.scope import AXES, Choice, DatasetSetting, Scope, names
 from vpet_fast.paper.tables import Table
-from vpet_fast.paper.views import TABLES, View
-from vpet_fast.runner import Procedure, Read, Runner, together
+from vpet_fast.runs import files as run_files
+from vpet_fast.runs import folder as run_folder
 
-ANALYSES: dict[str, Callable[[Scope], View]] = {
+ANALYSES: dict[str, Callable[[Scope], Experiment]] = {
     "validators": selection.Selection,
     "ensemble": scaling.Scaling,
     "full-vs-peft": averages.FullAgainstPeft,
@@ -42,8 +44,8 @@ def benchmark(dataset: Choice = None, *, tables: Choice = None, **options: Any) 
     The other options are those of `sweep`, but the preset is "paper" unless one is named.
     """
     chosen = names("table", tables, TABLES)
-    views = {f"table {name}": TABLES[name] for name in chosen or TABLES if chosen or name != "10"}
-    return _run("benchmark", views, bool(chosen), dataset=dataset, **options)
+    experiments = {f"table {name}": TABLES[name] for name in chosen or TABLES if chosen or name != "10"}
+    return _run("benchmark", experiments, bool(chosen), dataset=dataset, **options)
 
 
 def analyze(dataset: Choice = None, *, analyses: Choice = None, **options: Any) -> dict[str, Any]:
@@ -52,13 +54,13 @@ def analyze(dataset: Choice = None, *, analyses: Choice = None, **options: Any) 
     `rules` chooses the ensemble rules that "ensemble" compares.
     """
     chosen = names("analysis", analyses, ANALYSES)
-    views = {name: ANALYSES[name] for name in chosen or ANALYSES}
-    return _run("analysis", views, bool(chosen), dataset=dataset, **options)
+    experiments = {name: ANALYSES[name] for name in chosen or ANALYSES}
+    return _run("analysis", experiments, bool(chosen), dataset=dataset, **options)
 
 
 def _run(
     command: str,
-    makers: Mapping[str, Callable[[Scope], View]],
+    makers: Mapping[str, Callable[[Scope], Experiment]],
     named: bool,
     /,
     *,
@@ -76,37 +78,45 @@ def _run(
 ) -> dict[str, Any]:
     start = time.perf_counter()
     axes = {name: options.pop(name, None) for name in AXES}
-    scope = Scope(spec.resolve(config, "paper", **options), max_pool, **axes)
-    views, notes = _feasible({name: make(scope) for name, make in makers.items()}, named)
-    store = Cache(cache or spec.default_cache())
+    scope = Scope(resolve(config, "paper", **options), max_pool, **axes)
+    experiments, notes = _feasible({name: make(scope) for name, make in makers.items()}, named)
+    store = Cache(cache or default_cache())
     with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
         opener = functools.partial(
             open_dataset, data_dir=data_dir, cache_dir=store.root, max_pool=max_pool, download=not dry_run
         )
-        data = _open(views.values(), scope.seeds, opener)
-        cells = ((setting, row) for view in views.values() for setting in view.settings for row in view.rows)
-        runs, runner = Runs(scope, data, cells, launcher, weights=not dry_run), Runner(launcher, progress)
-        for view in views.values():
-            view.prepare(runs)
+        data = _open(experiments.values(), scope.seeds, opener)
+        cells = (
+            (setting, row)
+            for experiment in experiments.values()
+            for setting in experiment.settings
+            for row in experiment.rows
+        )
+        runs, scheduler = (
+            Runs(scope, data, cells, launcher, weights=not dry_run),
+            Scheduler(launcher, progress),
+        )
+        for experiment in experiments.values():
+            experiment.prepare(runs)
 
-        def procedure(read: Read) -> Procedure[None]:
+        def procedure(read: ResultLookup) -> Stages[None]:
             read = runs.remembering(read)
             yield from runs.procedure(read)
-            yield from together([view.procedure(runs, read) for view in views.values()])
+            yield from together([experiment.procedure(runs, read) for experiment in experiments.values()])
 
-        summary = _describe(command, views, runs)
+        summary = _describe(command, experiments, runs)
         summary["notes"] = notes + runs.notes(runs.settings)
         folder = Path(out or Path("runs", f"{command}-{summary['run_id'][:8]}"))
         if not dry_run:
             _check_free(folder, summary["run_id"])
         if dry_run or on_plan:
-            plan = _plain(summary | runner.plan(procedure))
+            plan = _plain(summary | scheduler.plan(procedure))
             if on_plan:
                 on_plan(plan)
             if dry_run:
                 return plan
-        runner.run(procedure)
-        tables = [table for view in views.values() for table in _tables(view, runs)]
+        scheduler.run(procedure)
+        tables = [table for experiment in experiments.values() for table in _tables(experiment, runs)]
         summary |= {
             "notes": notes + runs.notes(runs.settings) + runs.failure_notes(),
             "runs": list(runs.records()),
@@ -114,30 +124,34 @@ def _run(
             "versions": versions(),
             "device": launcher.runtime.description,
             "out": str(folder),
-            "jobs": runner.counts,
+            "jobs": scheduler.counts,
             "seconds": round(time.perf_counter() - start, 2),
         }
     _write(folder, summary := _plain(summary), tables)
     return summary
 
 
-def _feasible(views: dict[str, View], named: bool) -> tuple[dict[str, View], list[str]]:
+def _feasible(experiments: dict[str, Experiment], named: bool) -> tuple[dict[str, Experiment], list[str]]:
     """The views that the scope allows, and why not the others. One asked for by name is never dropped."""
-    lacks = [f"{name} needs {view.needs}" for name, view in views.items() if view.empty]
-    if lacks and (named or len(lacks) == len(views)):
+    lacks = [
+        f"{name} needs {experiment.needs}" for name, experiment in experiments.items() if experiment.empty
+    ]
+    if lacks and (named or len(lacks) == len(experiments)):
         raise VPetError(lacks[0])
-    return {name: v for name, v in views.items() if not v.empty}, [f"Left out: {lack}." for lack in lacks]
+    return {name: v for name, v in experiments.items() if not v.empty}, [
+        f"Left out: {lack}." for lack in lacks
+    ]
 
 
 def _open(
-    views: Iterable[View], seeds: Sequence[int], opener: Callable[..., Dataset]
-) -> dict[tuple[Setting, int], Dataset]:
+    experiments: Iterable[Experiment], seeds: Sequence[int], opener: Callable[..., Dataset]
+) -> dict[tuple[DatasetSetting, int], Dataset]:
     data = {}
-    for view in views:
-        for setting, seed in ((setting, seed) for setting in view.settings for seed in seeds):
+    for experiment in experiments:
+        for setting, seed in ((setting, seed) for setting in experiment.settings for seed in seeds):
             if (setting, seed) not in data:
                 data[setting, seed] = opener(setting.dataset, shots=setting.shots, seed=seed)
-            if view.tested and data[setting, seed].test is None:
+            if experiment.tested and data[setting, seed].test is None:
                 raise VPetError(
                     f"{setting.dataset} has no test labels, so no accuracy: add some, or keep to sweep and "
                     "the analyses overlap and entropy"
@@ -145,7 +159,7 @@ def _open(
     return data
 
 
-def _describe(command: str, views: dict[str, View], runs: Runs) -> dict[str, Any]:
+def _describe(command: str, experiments: dict[str, Experiment], runs: Runs) -> dict[str, Any]:
     scope, settings, contents = runs.scope, [], []
     for setting in runs.settings:
         draws = [runs.data[setting, seed] for seed in scope.seeds]
@@ -170,7 +184,7 @@ def _describe(command: str, views: dict[str, View], runs: Runs) -> dict[str, Any
         )
     asked = {
         "command": command,
-        "views": list(views),
+        "views": list(experiments),
         "preset": scope.base.preset,
         "changes": scope.changes,
         "seeds": scope.seeds,
@@ -178,24 +192,26 @@ def _describe(command: str, views: dict[str, View], runs: Runs) -> dict[str, Any
         "protocol": dataclasses.asdict(scope.base) | {"precision": runs.precision},
         "weights": {name: reference.digest for name, reference in runs.references.items()},
     }
-    rows = [view.rows for view in views.values()]
-    run_id = spec.digest(asked, contents, rows, scope.backbones, scope.peft, scope.rules)
+    rows = [experiment.rows for experiment in experiments.values()]
+    run_id = digest(asked, contents, rows, scope.backbones, scope.peft, scope.rules)
     return {
         "format": run_files.FORMAT,
         "run_id": run_id,
         **asked,
         "settings": settings,
-        "sweeps": len(runs.studies),
+        "sweeps": len(runs.builders),
     }
 
 
-def _tables(view: View, runs: Runs) -> Iterator[Table]:
+def _tables(experiment: Experiment, runs: Runs) -> Iterator[Table]:
     """The view's tables, each naming its preset and its data."""
     scope = runs.scope
     preset = scope.base.preset + f", with changes to {', '.join(scope.changes)}" * bool(scope.changes)
-    sources = list(dict.fromkeys(f"{setting.dataset}: {runs.source(setting)}" for setting in view.settings))
-    for table in view.tables(runs):
-        notes = table.notes + runs.notes(view.settings)
+    sources = list(
+        dict.fromkeys(f"{setting.dataset}: {runs.source(setting)}" for setting in experiment.settings)
+    )
+    for table in experiment.tables(runs):
+        notes = table.notes + runs.notes(experiment.settings)
         yield dataclasses.replace(table, preset=preset, seeds=scope.seeds, sources=sources, notes=notes)
 
 

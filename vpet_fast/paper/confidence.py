@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from vpet_fast.jobs import Outputs
+from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.paper import plots
+from vpet_fast.paper.experiments import Experiment
 from vpet_fast.paper.runs import Runs
-from vpet_fast.paper.scope import FEWER, Row, Scope, Setting
+from vpet_fast.paper.scope import FEWER, DatasetSetting, Row, Scope
 from vpet_fast.paper.tables import Cell, Table
-from vpet_fast.paper.views import View
-from vpet_fast.runner import Procedure, Read, Stage
 
 
 def most_confident(logits: np.ndarray) -> np.ndarray:
@@ -30,7 +30,7 @@ def mean_entropy(logits: np.ndarray) -> float:
     return torch.special.entr(torch.tensor(logits).softmax(1, dtype=torch.float64)).sum(1).mean().item()
 
 
-class _Teachers(View):
+class _Teachers(Experiment):
     tested = False
 
     def __init__(self, scope: Scope) -> None:
@@ -38,17 +38,19 @@ class _Teachers(View):
         self.rows = list(dict.fromkeys(Row(row.backbone, row.peft) for row in scope.rows(["labeled-only"])))
         self.teachers = [":".join(self.labels(row)[:2]) for row in self.rows]
 
-    def _outputs(self, runs: Runs, setting: Setting, row: Row) -> list[Outputs | None]:
+    def _outputs(self, runs: Runs, setting: DatasetSetting, row: Row) -> list[Outputs | None]:
         """For each seed; None where the teacher diverged."""
         keys = ((setting, row, seed) for seed in runs.scope.seeds)
-        return [runs.studies[k].outputs(runs.model(k), "pool") if k in runs.outcomes else None for k in keys]
+        return [runs.builders[k].outputs(runs.model(k), "pool") if k in runs.outcomes else None for k in keys]
 
-    def procedure(self, runs: Runs, read: Read) -> Procedure[None]:
+    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
         jobs = (job for s in self.settings for row in self.rows for job in self._outputs(runs, s, row))
         yield Stage("Teachers on the pool", [*filter(None, jobs)])
 
-    def measure(self, runs: Runs, setting: Setting, row: Row, of: Callable[[np.ndarray], Any]) -> list[Any]:
-        return [job and of(job.logits(runs.worker)) for job in self._outputs(runs, setting, row)]
+    def measure(
+        self, runs: Runs, setting: DatasetSetting, row: Row, of: Callable[[np.ndarray], Any]
+    ) -> list[Any]:
+        return [job and of(job.logits(runs.context)) for job in self._outputs(runs, setting, row)]
 
 
 class Entropy(_Teachers):

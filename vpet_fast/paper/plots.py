@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vpet_fast.data.atomic import replacing
+from vpet_fast.atomic import replacing
 from vpet_fast.paper.tables import Cell, Table
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c8c8c")  # after Okabe and Ito

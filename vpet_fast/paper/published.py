@@ -5,9 +5,9 @@ import functools
 import math
 from importlib import resources
 
+from vpet_fast.config import PRESETS
 from vpet_fast.data import BENCHMARK, Dataset
-from vpet_fast.paper.scope import Row, Scope, Setting
-from vpet_fast.spec import PRESETS
+from vpet_fast.paper.scope import DatasetSetting, Row, Scope
 
 
 @functools.cache
@@ -17,7 +17,9 @@ def _figures() -> dict[tuple[str, ...], dict[str, str]]:
     return {(r["quantity"], r["backbone"], r["peft"], r["method"]): r for r in records}
 
 
-def figure(scope: Scope, setting: Setting, data: Dataset, row: Row, quantity: str = "accuracy") -> float:
+def figure(
+    scope: Scope, setting: DatasetSetting, data: Dataset, row: Row, quantity: str = "accuracy"
+) -> float:
     """NaN unless the paper ran this row on this data set, with these teachers and this protocol."""
     paper, known = PRESETS["paper"], BENCHMARK.get(setting.dataset)
     same = (

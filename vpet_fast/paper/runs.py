@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from vpet_fast import backbones
+from vpet_fast import encoders
+from vpet_fast.cache.hdf5 import CacheEntry
 from vpet_fast.data import Dataset
-from vpet_fast.entry_file import Entry
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Job, Train
 from vpet_fast.launch import Launcher
+from vpet_fast.launch.scheduler import ResultLookup, Stages, together
 from vpet_fast.paper import published
-from vpet_fast.paper.scope import Row, Scope, Setting
-from vpet_fast.pipeline import Outcome, read_images, stages
-from vpet_fast.runner import Procedure, Read, together
-from vpet_fast.study import SELF_TRAINING, Family, Study
+from vpet_fast.paper.scope import DatasetSetting, Row, Scope
+from vpet_fast.recipes.builder import SELF_TRAINING, Family, JobBuilder
+from vpet_fast.recipes.stages import SweepResult, read_images, stages
 
-Key = tuple[Setting, Row, int]  # the last is the seed
+Key = tuple[DatasetSetting, Row, int]  # the last is the seed
 # [seeds + 1]: a figure for each seed, then the paper's. NaN where a run diverged or the paper has none, so
 # that an average or a difference is defined exactly where all its terms are.
 Values = np.ndarray
@@ -31,29 +31,29 @@ class Runs:
     def __init__(
         self,
         scope: Scope,
-        data: dict[tuple[Setting, int], Dataset],
-        cells: Iterable[tuple[Setting, Row]],
+        data: dict[tuple[DatasetSetting, int], Dataset],
+        cells: Iterable[tuple[DatasetSetting, Row]],
         launcher: Launcher,
         weights: bool,
     ) -> None:
-        self.scope, self.data, self.worker = scope, data, launcher.worker
+        self.scope, self.data, self.context = scope, data, launcher.context
         self.precision = (
             launcher.runtime.precision if scope.base.precision == "auto" else scope.base.precision
         )
-        self.references: dict[str, backbones.Reference] = {}
+        self.references: dict[str, encoders.BackboneRef] = {}
         self.settings = list(dict.fromkeys(setting for setting, _ in data))
         self._weights = weights
-        self._made: list[tuple[Setting, Study]] = []  # a view's own studies too
-        self.studies: dict[Key, Study] = {
-            (setting, row, seed): self.study(setting, row, seed)
+        self._made: list[tuple[DatasetSetting, JobBuilder]] = []  # a view's own studies too
+        self.builders: dict[Key, JobBuilder] = {
+            (setting, row, seed): self.builder(setting, row, seed)
             for setting, row in dict.fromkeys(cells)
             for seed in scope.seeds
         }
-        self.outcomes: dict[Key, Outcome] = {}  # of the runs that did not diverge
+        self.outcomes: dict[Key, SweepResult] = {}  # of the runs that did not diverge
         self.failures: dict[Key, str] = {}
         self.accuracy: Callable[[Key], float] = functools.cache(self._accuracy)
 
-    def study(self, setting: Setting, row: Row, seed: int, voters: Sequence[str] = ()) -> Study:
+    def builder(self, setting: DatasetSetting, row: Row, seed: int, voters: Sequence[str] = ()) -> JobBuilder:
         """`voters` replaces the teachers' backbones."""
         scope, base = self.scope, self.scope.base
         settings = replace(
@@ -67,46 +67,46 @@ class Runs:
         if row.variant:
             teachers = replace(base.teachers, rank=base.ssl.rank)
             settings = replace(settings, teachers=teachers, warm_start=row.variant == "warm-start")
-        study = Study(self.data[setting, seed], settings, self.precision, weights=False)
-        for name in study.backbones:  # each is read once, not once a study
+        builder = JobBuilder(self.data[setting, seed], settings, self.precision, weights=False)
+        for name in builder.backbones:  # each is read once, not once a study
             if name not in self.references:
-                self.references[name] = backbones.refer(
+                self.references[name] = encoders.refer(
                     name, base.image_size, base.normalization, self._weights
                 )
-            study.backbones[name] = self.references[name]
-        self._made.append((setting, study))
-        return study
+            builder.backbones[name] = self.references[name]
+        self._made.append((setting, builder))
+        return builder
 
-    def source(self, setting: Setting) -> str:
+    def source(self, setting: DatasetSetting) -> str:
         return "; ".join(dict.fromkeys(self.data[setting, seed].source for seed in self.scope.seeds))
 
     @staticmethod
-    def remembering(read: Read) -> Read:
+    def remembering(read: ResultLookup) -> ResultLookup:
         """Dozens of runs ask for the same teachers' scores; each entry is opened once."""
-        entries: dict[str, Entry | None] = {}
+        entries: dict[str, CacheEntry | None] = {}
 
-        def remembered(job: Job) -> Entry | None:
+        def remembered(job: Job) -> CacheEntry | None:
             if job.digest not in entries:
                 entries[job.digest] = read(job)
             return entries[job.digest]
 
         return remembered
 
-    def procedure(self, read: Read) -> Procedure[None]:
+    def procedure(self, read: ResultLookup) -> Stages[None]:
         self.outcomes, self.failures = {}, {}
         # Unreadable images stop everything, where a later fault costs only its own run.
-        each_draw = {study.data: study for study in self.studies.values()}
-        yield from together([read_images(study, read) for study in each_draw.values()])
+        each_draw = {builder.data: builder for builder in self.builders.values()}
+        yield from together([read_images(builder, read) for builder in each_draw.values()])
         # Runs with the same stages go together, so that a stage's title says what takes its time.
-        students = [key for key in self.studies if key[1].method in SELF_TRAINING]
-        alone = [key for key in self.studies if key[1].method == "labeled-only"]
-        ssl = [key for key in self.studies if key[1].method not in (*SELF_TRAINING, "labeled-only")]
+        students = [key for key in self.builders if key[1].method in SELF_TRAINING]
+        alone = [key for key in self.builders if key[1].method == "labeled-only"]
+        ssl = [key for key in self.builders if key[1].method not in (*SELF_TRAINING, "labeled-only")]
         for keys in (students + alone, ssl):
             yield from together([self._sweep(key, read) for key in keys])
 
-    def _sweep(self, key: Key, read: Read) -> Procedure[None]:
+    def _sweep(self, key: Key, read: ResultLookup) -> Stages[None]:
         try:
-            outcome = yield from stages(self.studies[key], read)
+            outcome = yield from stages(self.builders[key], read)
             if outcome.final.diverged:
                 raise VPetError("every trial diverged")
             self.outcomes[key] = outcome
@@ -115,37 +115,37 @@ class Runs:
 
     def _accuracy(self, key: Key) -> float:
         outcome = self.outcomes.get(key)
-        if outcome is None or outcome.study.data.test is None:
+        if outcome is None or outcome.builder.data.test is None:
             return math.nan
-        return outcome.accuracy(self.model(key), self.worker)
+        return outcome.accuracy(self.model(key), self.context)
 
     def model(self, key: Key) -> Train:
         return self.outcomes[key].models[key[1].method]
 
-    def paper(self, setting: Setting, row: Row, quantity: str = "accuracy") -> float:
+    def paper(self, setting: DatasetSetting, row: Row, quantity: str = "accuracy") -> float:
         return published.figure(self.scope, setting, self.data[setting, self.scope.seeds[0]], row, quantity)
 
-    def values(self, setting: Setting, row: Row) -> Values:
+    def values(self, setting: DatasetSetting, row: Row) -> Values:
         """Test accuracy in percent."""
         return np.array(
             [*(self.accuracy((setting, row, s)) for s in self.scope.seeds), self.paper(setting, row)]
         )
 
-    def notes(self, settings: Sequence[Setting]) -> list[str]:
+    def notes(self, settings: Sequence[DatasetSetting]) -> list[str]:
         """What a reader of these settings' figures must know."""
         notes = []
-        for setting, study in self._made:
+        for setting, builder in self._made:
             if setting in settings:
                 skipped = (
                     f"Skipped {len(r):,} unreadable {split} images."
-                    for split, r in study.skipped.items()
+                    for split, r in builder.skipped.items()
                     if r
                 )
-                notes += [f"Data of {setting.dataset}: {note}" for note in (*study.data.notes, *skipped)]
+                notes += [f"Data of {setting.dataset}: {note}" for note in (*builder.data.notes, *skipped)]
         notes += [
             f"In {self._name(key)}, every trial of {':'.join(family)} diverged, so it casts no vote."
             for key, outcome in self.outcomes.items()
-            for family in outcome.study.voters
+            for family in outcome.builder.voters
             if key[0] in settings and family not in self._voters(key)
         ]
         return list(dict.fromkeys(notes))
@@ -157,23 +157,23 @@ class Runs:
         ]
 
     def _name(self, key: Key) -> str:
-        shots = self.studies[key].data.shots
+        shots = self.builders[key].data.shots
         return f"{key[0].dataset}{f' {shots}-shot' if shots else ''} with seed {key[2]}"
 
     def _voters(self, key: Key) -> list[Family]:
         outcome = self.outcomes.get(key)
-        return [f for f in outcome.study.voters if not outcome.teachers[f].diverged] if outcome else []
+        return [f for f in outcome.builder.voters if not outcome.teachers[f].diverged] if outcome else []
 
     def records(self) -> Iterator[dict[str, Any]]:
-        for key, study in self.studies.items():
+        for key, builder in self.builders.items():
             (setting, row, seed), model = key, self.model(key) if key in self.outcomes else None
             yield {
                 "dataset": setting.dataset,
-                "shots": study.data.shots,
+                "shots": builder.data.shots,
                 "seed": seed,
                 **row._asdict(),
-                "preset": study.settings.preset,
-                "source": study.data.source,
+                "preset": builder.settings.preset,
+                "source": builder.data.source,
                 "teachers": [":".join(family) for family in self._voters(key)],
                 "accuracy": round(self.accuracy(key), 4),
                 "paper": self.paper(setting, row),

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from vpet_fast.config import PRESETS
+from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages, together
 from vpet_fast.paper import plots
+from vpet_fast.paper.experiments import Experiment, short
 from vpet_fast.paper.runs import Runs
-from vpet_fast.paper.scope import FEWER, Row, Scope, Setting
+from vpet_fast.paper.scope import FEWER, DatasetSetting, Row, Scope
 from vpet_fast.paper.tables import Cell, Table
-from vpet_fast.paper.views import View, short
-from vpet_fast.pipeline import Outcome, read_images, search
-from vpet_fast.runner import Procedure, Read, Stage, together
-from vpet_fast.spec import PRESETS
-from vpet_fast.study import Family
+from vpet_fast.recipes.builder import Family
+from vpet_fast.recipes.stages import SweepResult, read_images, search
 
 # The student is the first of each. Table 11's weaker teacher is the last backbone.
 BACKBONES = ("clip", "dinov2", "openclip", "clip-l", "dinov2-l", "in21k")
@@ -32,7 +32,7 @@ def subsets(families: Sequence[Family], size: int, seed: int) -> list[tuple[Fami
     return list(drawn)
 
 
-class Scaling(View):
+class Scaling(Experiment):
     needs = "two backbones or two PEFT methods, and dtd's shots or a --dataset"
 
     def __init__(self, scope: Scope) -> None:
@@ -50,22 +50,22 @@ class Scaling(View):
         other = self.backbones[-1], peft[0]
         self.pairing = [(self.student,), (other,), (self.student, other)] if other != self.student else []
         self.settings, self.rows, self.scope = scope.settings(["dtd"], FEWER), [], scope
-        self.outcomes: dict[tuple[Setting, int, Lesson], Outcome] = {}
+        self.outcomes: dict[tuple[DatasetSetting, int, Lesson], SweepResult] = {}
 
     @property
     def empty(self) -> bool:
         return not (self.settings and self.axes)
 
     def prepare(self, runs: Runs) -> None:
-        self.studies = {
-            (setting, seed): runs.study(setting, Row(*self.student, "v-pet"), seed, self.backbones)
+        self.builders = {
+            (setting, seed): runs.builder(setting, Row(*self.student, "v-pet"), seed, self.backbones)
             for setting in self.settings
             for seed in self.scope.seeds
         }
 
-    def procedure(self, runs: Runs, read: Read) -> Procedure[None]:
+    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
         self.outcomes = {}
-        yield from together([self._teach(setting, seed, read) for setting, seed in self.studies])
+        yield from together([self._teach(setting, seed, read) for setting, seed in self.builders])
 
     def _points(self, seed: int) -> Iterator[tuple[tuple[str, int, str], list[Lesson]]]:
         """Every rule gets the same subsets."""
@@ -74,15 +74,15 @@ class Scaling(View):
                 for rule in self.scope.rules:
                     yield (axis, size, rule), [(subset, rule) for subset in subsets(families, size, seed)]
 
-    def _teach(self, setting: Setting, seed: int, read: Read) -> Procedure[None]:
-        study = self.studies[setting, seed]
-        yield from read_images(study, read)
-        grids = {family: study.teachers(family) for families in self.axes.values() for family in families}
-        teachers = yield from search(study, read, "Teachers", grids)
+    def _teach(self, setting: DatasetSetting, seed: int, read: ResultLookup) -> Stages[None]:
+        builder = self.builders[setting, seed]
+        yield from read_images(builder, read)
+        grids = {family: builder.teachers(family) for families in self.axes.values() for family in families}
+        teachers = yield from search(builder, read, "Teachers", grids)
         lessons = [lesson for _, some in self._points(seed) for lesson in some]
-        lessons += [(subset, study.settings.ensemble) for subset in self.pairing]
+        lessons += [(subset, builder.settings.ensemble) for subset in self.pairing]
         targets = {
-            (subset, rule): study.pseudo_labels(
+            (subset, rule): builder.pseudo_labels(
                 [teachers[family].winner for family in subset],
                 "mean-probs" if (len(subset), rule) == (1, "mean-logits") else rule,  # the same targets
             )
@@ -91,12 +91,12 @@ class Scaling(View):
         }
         yield Stage("Pseudo-labels", [*targets.values()])
         trials = {
-            lesson: study.students(self.student, job, teachers[self.student].winner)
+            lesson: builder.students(self.student, job, teachers[self.student].winner)
             for lesson, job in targets.items()
         }
-        students = yield from search(study, read, "Students", trials)
+        students = yield from search(builder, read, "Students", trials)
         outcomes = {
-            (setting, seed, lesson): Outcome(study, teachers, targets[lesson], final, {})
+            (setting, seed, lesson): SweepResult(builder, teachers, targets[lesson], final, {})
             for lesson, final in students.items()
             if not final.diverged
         }
@@ -104,9 +104,9 @@ class Scaling(View):
         self.outcomes |= outcomes
 
     def tables(self, runs: Runs) -> Iterator[Table]:
-        def accuracy(setting: Setting, seed: int, lesson: Lesson) -> float:
+        def accuracy(setting: DatasetSetting, seed: int, lesson: Lesson) -> float:
             outcome = self.outcomes.get((setting, seed, lesson))
-            return outcome.accuracy(outcome.final.winner, runs.worker) if outcome else math.nan
+            return outcome.accuracy(outcome.final.winner, runs.context) if outcome else math.nan
 
         label, seeds, rules = short(self.backbones), self.scope.seeds, self.scope.rules
         student = f"The student is {label[self.student[0]]}:{self.student[1]}."

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from vpet_fast.config import PRESETS, Settings, choose
 from vpet_fast.data import BENCHMARK
 from vpet_fast.errors import VPetError
-from vpet_fast.pseudolabels import RULES
-from vpet_fast.spec import PRESETS, Settings, choose
-from vpet_fast.study import check_names, methods
+from vpet_fast.labeling.ensemble import RULES
+from vpet_fast.recipes.builder import check_names, methods
 from vpet_fast.tuners import TUNERS
 
 Choice = (
@@ -35,7 +35,7 @@ AXES = (
 BOTH, FEWER, MORE = slice(2), slice(1), slice(1, 2)  # of the paper's two shot counts for a data set
 
 
-class Setting(NamedTuple):
+class DatasetSetting(NamedTuple):
     """A column of Table 3."""
 
     dataset: str
@@ -121,7 +121,7 @@ class Scope:
             and getattr(base, field.name) != getattr(PRESETS[base.preset], field.name)
         ] + ["max_pool"] * (max_pool is not None)
 
-    def settings(self, datasets: Iterable[str] = BENCHMARK, shots: slice = BOTH) -> list[Setting]:
+    def settings(self, datasets: Iterable[str] = BENCHMARK, shots: slice = BOTH) -> list[DatasetSetting]:
         """The chosen columns; the arguments stand for what was not chosen."""
         found = []
         for name in self.datasets or datasets:
@@ -132,7 +132,7 @@ class Scope:
                 counts = [n for n in self.shots if self.datasets or n in BENCHMARK[name].shots]
             else:
                 counts = BENCHMARK[name].shots[shots] if name in BENCHMARK else [None]
-            found += [Setting(name, count) for count in counts]
+            found += [DatasetSetting(name, count) for count in counts]
         return list(dict.fromkeys(found))
 
     def rows(self, methods: Sequence[str], peft: Sequence[str] = ()) -> list[Row]:

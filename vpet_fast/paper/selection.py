@@ -6,22 +6,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from vpet_fast import validators
+from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.paper import plots, published
+from vpet_fast.paper.experiments import ROW, Experiment
 from vpet_fast.paper.runs import Key, Runs
 from vpet_fast.paper.scope import BASELINES, Scope
 from vpet_fast.paper.tables import Cell, Table
-from vpet_fast.paper.views import ROW, View
-from vpet_fast.runner import Procedure, Read, Stage
 
 SELECTORS = (*validators.NAMES, "random", "mean-rank")
 _PAPER_GRIDS = 240  # 12 settings, 5 methods, 2 backbones, 2 PEFT methods
 
 
-class Selection(View):
+class Selection(Experiment):
     def __init__(self, scope: Scope) -> None:
         self.settings, self.rows = scope.settings(), scope.rows(BASELINES)
 
-    def procedure(self, runs: Runs, read: Read) -> Procedure[None]:
+    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
         keys = ((s, row, seed) for s in self.settings for row in self.rows for seed in runs.scope.seeds)
         outcomes = filter(None, map(runs.outcomes.get, keys))
         yield Stage("Test of every trial", [o.test_outputs(t) for o in outcomes for t in o.final.trials])
@@ -31,7 +31,7 @@ class Selection(View):
         if (outcome := runs.outcomes.get(key)) is None:
             return [math.nan] * (1 + len(SELECTORS))
         grid = outcome.final
-        accuracy = np.array([outcome.accuracy(trial, runs.worker) for trial in grid.trials])
+        accuracy = np.array([outcome.accuracy(trial, runs.context) for trial in grid.trials])
         alone = (validators.mean_rank({name: grid.scores[name]}).argmin() for name in validators.NAMES)
         return [accuracy.max(), *accuracy[[*alone]], accuracy.mean(), accuracy[grid.mean_ranks.argmin()]]
 

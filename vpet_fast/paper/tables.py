@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vpet_fast.atomic import replacing
 from vpet_fast.data import write_csv
-from vpet_fast.data.atomic import replacing
 
 
 class Cell(NamedTuple):

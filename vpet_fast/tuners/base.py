@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from vpet_fast.backbones import Backbone
+from vpet_fast.encoders import Backbone
 from vpet_fast.tuners.block import Block, Weights
 
 

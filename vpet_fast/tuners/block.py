@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vpet_fast.backbones import Architecture
+from vpet_fast.encoders import Architecture
 from vpet_kernels import noise
 from vpet_kernels.dispatch import may_branch
 from vpet_kernels.linear import Linear, linear

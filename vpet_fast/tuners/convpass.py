@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.backbones import ACTIVATIONS, Backbone
+from vpet_fast.encoders import ACTIVATIONS, Backbone
 from vpet_fast.tuners.base import Tuner, per_block, xavier
 from vpet_fast.tuners.block import Block, Weights
 from vpet_kernels.linear import Linear, linear

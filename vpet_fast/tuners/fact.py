@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vpet_fast.backbones import Backbone
+from vpet_fast.encoders import Backbone
 from vpet_fast.errors import VPetError
 from vpet_fast.tuners.base import Tuner, per_block, xavier
 from vpet_fast.tuners.block import Block, Weights

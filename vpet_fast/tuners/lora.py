@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vpet_fast.backbones import Backbone
+from vpet_fast.encoders import Backbone
 from vpet_fast.tuners.base import Tuner, kaiming, per_block
 from vpet_fast.tuners.block import Block, Weights
 from vpet_kernels.lora import lora

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.backbones import Backbone
+from vpet_fast.encoders import Backbone
 from vpet_fast.tuners.base import Tuner, kaiming
 from vpet_fast.tuners.block import Block, Weights
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vpet_fast.backbones import Backbone
+from vpet_fast.encoders import Backbone
 from vpet_fast.tuners.base import Tuner
 from vpet_fast.tuners.block import Weights
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vpet_fast.backbones import Backbone
+from vpet_fast.encoders import Backbone
 from vpet_fast.tuners.base import Tuner, per_block
 from vpet_fast.tuners.block import Block, Weights
 

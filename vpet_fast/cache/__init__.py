@@ -1,0 +1,5 @@
+"""The cache: its keys, its folder, and the HDF5 file of an entry."""
+
+from vpet_fast.cache.store import Cache
+
+__all__ = ["Cache"]

@@ -1,0 +1,1 @@
+"""From teachers' outputs to a student's targets: ensembling and label propagation."""

@@ -1,0 +1,1 @@
+"""The recipes: which jobs a sweep runs, and in what order."""

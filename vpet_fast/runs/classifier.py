@@ -1,0 +1,107 @@
+"""`load`: a trained model that labels images."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vpet_fast.data import Unreadable
+from vpet_fast.data import find_images
+from vpet_fast.data import read_images
+from vpet_fast.data.decode import ImageSource
+from vpet_fast.engine import InferenceModel
+from vpet_fast.engine import Network
+from vpet_fast.devices import Runtime
+from vpet_fast.errors import VPetError
+from vpet_fast.runs.model_file import StoredModel, read_model
+from vpet_fast.config import PRECISIONS
+from vpet_fast.config import choose
+
+_BATCHES = 8  # decoded at a time
+
+
+class Prediction(NamedTuple):
+    path: str | None  # None for an image that was given in memory
+    label: str
+    confidence: float  # the label's probability
+    top: dict[str, float]  # the `top_k` most probable classes, in order
+
+
+def load(source: str | os.PathLike[str], device: str | None = None, precision: str = "fp32") -> "Classifier":
+    """The model of a run folder, or of an exported safetensors file.
+
+    In fp32 it agrees with the exports on any device; "auto" takes the device's fastest precision.
+    """
+    return Classifier(read_model(source), Runtime.on(device, choose("precision", precision, PRECISIONS)))
+
+
+class Classifier:
+    def __init__(self, stored: StoredModel, runtime: Runtime) -> None:
+        self.classes, self.image_size = stored.classes, stored.backbone.arch.image_size
+        self._model = InferenceModel(Network(stored.backbone, runtime), stored.tuner, stored.params)
+
+    def predict(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Any:
+        """A `Prediction` for one image, and a list of them for a folder or several images.
+
+        An image is a path, a file's bytes, a PIL image, or a uint8 array [H, W] or [H, W, C].
+        One that is unreadable raises `VPetError`; `stream` goes on past it.
+        """
+        predictions = []
+        for result in self.stream(images, top_k):
+            if isinstance(result, Unreadable):
+                raise VPetError(f"cannot read {result}")
+            predictions.append(result)
+        return predictions[0] if _is_one(images) else predictions
+
+    def stream(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Iterator[Prediction | Unreadable]:
+        """A result for each image, in order and in constant memory."""
+        if top_k < 1:
+            raise VPetError(f"top_k must be 1 or more, not {top_k}")
+        sources, to_read = itertools.tee(_each(images))
+        decoded = zip(map(_path, sources), read_images(to_read, self.image_size), strict=True)
+        while chunk := list(itertools.islice(decoded, _BATCHES * self._model.batch)):
+            tops = self._tops([pixels for _, pixels in chunk if not isinstance(pixels, Unreadable)], top_k)
+            for path, pixels in chunk:
+                if isinstance(pixels, Unreadable):
+                    yield pixels
+                else:
+                    top = next(tops)
+                    yield Prediction(path, *next(iter(top.items())), top)
+
+    def _tops(self, pixels: list[np.ndarray], top_k: int) -> Iterator[dict[str, float]]:
+        with self._model.runtime.active():
+            pieces = [torch.as_tensor(logits) for _, logits in self._model.stream(np.stack(pixels))]
+        logits = torch.cat(pieces)
+        order = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]  # ties fall as in argmax
+        for labels, values in zip(order.tolist(), logits.softmax(1).gather(1, order).tolist(), strict=True):
+            yield {self.classes[label]: value for label, value in zip(labels, values, strict=True)}
+
+
+def _path(source: object) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def _is_one(images: Any) -> bool:
+    if (path := _path(images)) is not None:
+        return not os.path.isdir(path)  # noqa: PTH112 (for which "" is no folder)
+    if isinstance(images, np.ndarray | torch.Tensor):
+        return images.ndim < 4
+    return isinstance(images, bytes | Image.Image) or not isinstance(images, Iterable)
+
+
+def _each(images: Any) -> Iterator[ImageSource]:
+    for image in [images] if _is_one(images) or _path(images) else images:
+        if _path(image) and not _is_one(image):
+            yield from find_images([image])
+        elif isinstance(image, torch.Tensor):
+            yield image.numpy(force=True)
+        elif isinstance(image, str | os.PathLike | bytes | Image.Image | np.ndarray):
+            yield image
+        else:
+            raise VPetError(
+                f"an image must be a path, bytes, a PIL image or an array, not {type(image).__name__}"
+            )

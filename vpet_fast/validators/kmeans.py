@@ -1,0 +1,122 @@
+"""k-means of a stack of trials: greedy k-means++ centres in one batch, then FAISS's Lloyd iterations."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vpet_fast.devices import faiss_index
+from vpet_fast.errors import VPetError
+from vpet_kernels import noise
+
+_CENTRES_A_PASS, _POOL_A_CENTRE = 32, 8
+
+
+def cluster(features: Tensor, k: int, seed: int) -> Tensor:
+    """[T, N, D] -> [T, N] int64 labels in [0, k). A trial's labels do not depend on the other trials."""
+    import faiss
+
+    if features.ndim != 3 or 0 in features.shape:
+        raise VPetError(f"k-means needs features of shape [trials, rows, width], not {list(features.shape)}")
+    _, rows, width = features.shape
+    if not 1 <= k <= rows:
+        raise VPetError(f"k-means cannot make {k} clusters of {rows} rows")
+
+    # A small problem's inertia varies most with the start, and is cheap: it gets several, run to the end.
+    # A large one stops once an iteration gains less than 0.05%.
+    work = rows * width * k
+    restarts, tolerance = min(5, 1 + 50_000_000 // work), min(5e-4, 1e-13 * work)
+    grid, norms = _quantise(features)
+    keys = noise.bits(torch.tensor(seed % 2**32), restarts)
+    starts = torch.stack([_seed(grid, norms, k, key) for key in keys], 1).cpu().numpy()  # [T, restarts, k]
+    del grid
+
+    index = faiss_index.place(faiss.IndexFlatL2(width), features.device)
+
+    def descend(x: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:  # -> inertia, labels
+        lloyd = faiss.Clustering(width, k)
+        lloyd.niter, lloyd.early_stop_threshold = 300, tolerance
+        lloyd.min_points_per_centroid, lloyd.max_points_per_centroid = 1, rows  # no warning, no subsample
+        faiss.copy_array_to_vector(x[start].ravel(), lloyd.centroids)
+        lloyd.train(x, index)  # leaves the final centres, and no others, in the index
+        distances, nearest = index.search(x, 1)
+        return distances.sum(), nearest[:, 0]
+
+    labels = []
+    for points, options in zip(features, starts, strict=True):
+        x = _standardise(points).cpu().numpy()
+        labels.append(min((descend(x, start) for start in options), key=lambda result: result[0])[1])
+    return torch.from_numpy(np.stack(labels)).to(features.device)
+
+
+def _standardise(points: Tensor) -> Tensor:
+    """[N, D] -> float32, centred and inside the unit ball: |x|^2 - 2 x.y + |y|^2 then loses few digits."""
+    x = points.detach().to(torch.promote_types(points.dtype, torch.float32), copy=True)
+    radius = x.sub_(x.mean(0)).norm(dim=1).max().item()
+    if not math.isfinite(radius):
+        raise VPetError("k-means needs finite features")
+    return x.div_(radius or 1).float()
+
+
+def _quantise(features: Tensor) -> tuple[Tensor, Tensor]:
+    """[T, N, D] -> the same rounded to 8-bit whole numbers, and their [T, N] int32 squared norms.
+
+    Products and sums of these are exact, so no choice made from them depends on the order of summation, which
+    varies with the number of trials and threads. A CPU with VNNI also multiplies them several times as fast.
+    """
+    as_bytes = features.is_cpu and torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
+    grid = features.new_empty(features.shape, dtype=torch.int8 if as_bytes else torch.float32)
+    norms = features.new_empty(features.shape[:2], dtype=torch.int32)
+    for trial, points in enumerate(features):
+        x = _standardise(points)
+        largest = max(x.max().item(), -x.min().item(), 1 / 16)  # so that dot products stay below 2^24
+        grid[trial] = x.mul_(127 / largest).round_()
+        norms[trial] = x.square_().sum(1)
+    return grid, norms
+
+
+def _seed(grid: Tensor, norms: Tensor, k: int, key: Tensor) -> Tensor:
+    """[T, k] rows to start from, by greedy k-means++.
+
+    Each centre is the best of a few candidates drawn in proportion to `nearest`, the squared distance to the
+    centres so far. Measuring each centre's candidates apart would read all the data k times. Here one product
+    measures a pool that serves several centres, and candidates are redrawn from the pool with the importance
+    weight (nearest now) / (nearest when the pool was drawn).
+    """
+    (trials, rows), device = norms.shape, norms.device
+    tries = 2 * (2 + int(math.log(k)))  # twice the usual number, since the pool's candidates are reused
+    each = torch.arange(trials, device=device)[:, None]
+
+    def pick(x: Tensor, index: Tensor) -> Tensor:  # x[each, index], by whole rows: [T, M] -> [T, M, ...]
+        return (
+            x.flatten(0, 1).index_select(0, (each * x.shape[1] + index).flatten()).unflatten(0, index.shape)
+        )
+
+    def distances(picks: Tensor) -> Tensor:  # [T, M] -> [T, M, N] int32
+        if grid.dtype == torch.int8 and grid.shape[2] > 1:  # _int_mm misreads the strides of one column
+            dots = torch.stack([torch._int_mm(x[i], x.T) for x, i in zip(grid, picks, strict=True)])
+        else:
+            dots = (pick(grid, picks).float() @ grid.mT.float()).int()
+        return torch.add(norms[:, None], dots, alpha=-2, out=dots).add_(norms.gather(1, picks)[..., None])
+
+    centres = [(noise.fold(key, 0) % rows).to(device).expand(trials, 1)]
+    nearest = distances(centres[0])[:, 0]  # [T, N]
+    while (done := len(centres)) < k:
+        # `nearest` changes fastest with the first centres and, if clusters are tight, with the last.
+        steps = min(_CENTRES_A_PASS, 1 + min(done, k - done) // 4)
+        size = tries + _POOL_A_CENTRE * (steps - 1)
+        draws = noise.uniform(noise.fold(noise.fold(key, done), torch.arange(1 + steps)), size)
+        mass = nearest.cumsum(1)
+        targets = (draws[0].to(device, torch.float64) * mass[:, -1:]).long()
+        pool = torch.searchsorted(mass, targets, right=True).clamp_(max=rows - 1)  # [T, size]
+        to_pool, at_draw = distances(pool), nearest.gather(1, pool).clamp_(min=1)
+        # The largest weights over exponential draws are a weighted sample without replacement.
+        for exponential in (-draws[1:].log()).to(device):
+            priority = nearest.gather(1, pool) / (at_draw * exponential)
+            tried = priority.argsort(descending=True, stable=True)[:, :tries]
+            outcomes = pick(to_pool, tried).clamp_(max=nearest[:, None])  # [T, tries, N]
+            best = outcomes.sum(2).argmin(1, keepdim=True)
+            nearest = pick(outcomes, best)[:, 0]
+            centres.append(pool.gather(1, tried.gather(1, best)))
+    return torch.cat(centres, 1)
