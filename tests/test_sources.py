@@ -1,24 +1,18 @@
 """The benchmark's sources, as small local copies in the same formats."""
 
 import dataclasses
-import hashlib
 import io
-import json
-import os
 import pickle
-import subprocess
-import sys
 import tarfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pyarrow as pa
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+import mock_hub
 from image_files import picture, png, put, resized
 from vpet_fast.data import BENCHMARK, index, open_dataset
-from vpet_fast.data.sources import shards
+from vpet_fast.data.sources import benchmark, shards
 from vpet_fast.errors import VPetError
 
 # Image `key` has class `key % 4` in every source, so a label can be checked from the pixels alone.
@@ -36,14 +30,7 @@ def assert_labels_match_pixels(data):
 
 
 def write_parquet(path, rows, labels=None, names=CLASSES):
-    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
-    columns = {
-        "image": [{"bytes": png(key), "path": None} for key in rows],
-        "label": labels or [key % 4 for key in rows],
-    }
-    metadata = {"huggingface": json.dumps({"info": {"features": features}})} if names else None
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table(columns, metadata=metadata), path, row_group_size=7)
+    mock_hub.write_parquet(path, map(png, rows), labels or [key % 4 for key in rows], names, group=7)
 
 
 def write_tar(path, rows):
@@ -112,14 +99,60 @@ def test_a_hub_copy_is_pooled_cut_and_scanned_once(tmp_path, load, small_kitti, 
     assert keys(data.test) == list(range(40, 52))
     assert_labels_match_pixels(data)
 
-    monkeypatch.setattr(shards, "_scan", lambda file: pytest.fail(f"{file} was scanned again"))
+    monkeypatch.setattr(shards, "hash_bytes", lambda data: pytest.fail("a file was scanned again"))
     assert load("kitti", data_dir=tmp_path, seed=1, shots=2).pool.digest == data.pool.digest
 
 
 def test_row_counts_are_checked(tmp_path, load, small_kitti):
     (tar_copy(tmp_path / "kitti") / "train/10.tar").unlink()
-    with pytest.raises(VPetError, match=r"20 \+ 12 images in 4 classes, not 40 \+ 12"):
+    with pytest.raises(VPetError, match=r"20 \+ 12 images in 4 classes, not 40 \+ 12 .* --shots 5$"):
         load("kitti", data_dir=tmp_path)
+
+
+@pytest.mark.parametrize("name", BENCHMARK)
+def test_a_count_near_the_published_one_goes_on_with_a_note(name):
+    whole, spec = benchmark.placeholder(name), BENCHMARK[name]
+
+    def without(rows):
+        keep = np.delete(np.arange(len(whole.labels)), rows)
+        changes = {
+            "images": whole.images.take(keep),
+            "labels": whole.labels[keep],
+            "parts": whole.parts[keep],
+        }
+        return benchmark.from_hub_copy(dataclasses.replace(whole, **changes))
+
+    _, pool, test = without([0, 1, 2, -1]).notes
+    assert (
+        f"has {spec.train + spec.validation - 3:,} images" in pool and f"has {spec.test - 1:,} test" in test
+    )
+    with pytest.raises(VPetError, match="authors' archive"):
+        without(range(spec.train // 25))
+
+
+def test_a_repository_is_not_trained_on_every_label_unasked(tmp_path, load):
+    parquet_copy(tmp_path / "set")
+    with pytest.raises(VPetError, match="--shots N"):
+        load("hf:me/set", data_dir=tmp_path)
+    write_parquet(tmp_path / "set/data/train-00001-of-00002.parquet", range(20, 36), [-1] * 16)
+    assert keys(load("hf:me/set", data_dir=tmp_path).labeled) == list(range(20))
+
+
+def test_a_local_copy_that_lacks_a_shard_is_refused(tmp_path, load):
+    (parquet_copy(tmp_path / "set") / "data/train-00001-of-00002.parquet").unlink()
+    with pytest.raises(VPetError, match="lacks 1 of the 2 files"):
+        load("hf:me/set", data_dir=tmp_path, shots=1)
+
+
+def test_a_label_column_of_another_name_and_a_class_that_means_unlabelled(tmp_path, load):
+    file = tmp_path / "set/train.parquet"
+    write_parquet(file, range(30), ["cat", "dog", "_unlabeled"] * 10, names=None)
+    pq.write_table(pq.read_table(file).rename_columns(["image", "kind"]), file)
+    with pytest.raises(VPetError, match="columns are image, kind: name one with --label-column"):
+        load("hf:me/set", data_dir=tmp_path)
+    data = load("hf:me/set", data_dir=tmp_path, label_column="kind")
+    assert (data.classes, data.labels.tolist(), len(data.pool)) == (("cat", "dog"), [0, 1] * 10, 30)
+    assert str(tmp_path) not in data.source
 
 
 @pytest.mark.parametrize(("copy", "pattern"), [(parquet_copy, "data/test*"), (tar_copy, "test/*")])
@@ -168,7 +201,8 @@ def test_the_authors_split_and_labelled_images_are_used_exactly(tmp_path, load, 
         assert (keys(data.labeled), data.notes) == ([1, 7, 8, 30], ())
     assert keys(data.pool) + keys(data.validation) + keys(data.test) == list(range(52))
     assert_labels_match_pixels(data)
-    assert "not the authors'" in load("kitti", data_dir=root, shots=1, seed=4).notes[0]
+    other = load("kitti", data_dir=root, shots=1, seed=4)
+    assert "not the authors'" in other.notes[0] and str(tmp_path) not in other.notes[0] + other.source
 
     subset.write_text(subset.read_text().replace(" 0 8", " 0 12"))
     with pytest.raises(VPetError, match=r"row 12 of train\.list is not 8\.png"):
@@ -185,63 +219,6 @@ def test_a_vtab_1k_folder(tmp_path, load):
     (root / "val200.txt").write_text("\nimages/1.png\n")
     with pytest.raises(VPetError, match=r"val200\.txt, line 2"):
         load(root)
-
-
-class Hub(BaseHTTPRequestHandler):
-    """The two requests of a download: a repository's file list, and a file."""
-
-    def do_GET(self):
-        root, revision = self.server.root, "a" * 40
-        if self.path.startswith("/api/datasets/me/set"):
-            files = [{"rfilename": file.relative_to(root).as_posix()} for file in root.rglob("*.*")]
-            body = json.dumps({"id": "me/set", "sha": revision, "siblings": files}).encode()
-        elif (name := self.path.partition(f"{revision}/")[2]) and name not in self.server.refused:
-            body = (root / name).read_bytes()
-        else:
-            return self.send_error(403)
-        self.send_response(200)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", revision)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def test_a_download_is_all_or_nothing_and_then_works_offline(tmp_path, load):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.refused = tar_copy(tmp_path / "set"), {"train/10.tar"}
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "hub"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "no_proxy": "127.0.0.1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-
-    def download():  # in a process of its own: the client reads its address once, on import
-        code = "import vpet_fast.data as d; s = d.open_dataset('hf:me/set', shots=1, cache_dir='cache')\n"
-        command = [sys.executable, "-c", code + "print(s.pool.digest, s.notes)"]
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-
-    try:
-        message = download().stderr.splitlines()[-1]
-        assert "VPetError: cannot get me/set" in message
-        assert "--data-dir" in message
-        with pytest.raises(VPetError, match="dry run does not download"):
-            open_dataset("hf:me/set", download=False, shots=1, cache_dir=tmp_path / "cache")
-        server.refused = set()
-        digest = load("hf:me/set", shots=1, data_dir=tmp_path).pool.digest
-        assert download().stdout.strip() == f"{digest} ()"
-    finally:
-        server.shutdown()
-        server.server_close()
-    assert download().stdout.startswith(f"{digest} ('The last download")
-    assert_labels_match_pixels(
-        open_dataset("hf:me/set", download=False, shots=1, cache_dir=tmp_path / "cache")
-    )
+    (root / "val200.txt").write_text(" " * 2_000_000)
+    with pytest.raises(VPetError, match="limit of 1,000,000 characters"):
+        load(root)

@@ -6,7 +6,7 @@ from vpet_fast.data.images import Images
 from vpet_fast.data.inspection import Inspection, inspect_dataset
 from vpet_fast.data.sources.benchmark import BENCHMARK, Benchmark
 from vpet_fast.data.tables import write_csv
-from vpet_fast.data.walk import find_images
+from vpet_fast.data.walk import PassedOver, find_images
 
 __all__ = [
     "BENCHMARK",
@@ -15,6 +15,7 @@ __all__ = [
     "Dataset",
     "Images",
     "Inspection",
+    "PassedOver",
     "Unreadable",
     "find_images",
     "inspect_dataset",

@@ -1,25 +1,78 @@
-"""Which files of a folder count as images."""
+"""Finds the images in folders, and says which files it leaves out and why."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from vpet_fast.data.splits import some
 from vpet_fast.errors import VPetError
 
-# HEIC cannot be decoded. It is here so that a phone's photos are reported, not passed over.
 SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif", ".heic", ".heif", ".hif"),
 )
-# Besides these, every name that starts with a dot.
-CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+# These are the kinds of file that users may expect us to read, each with what to do about it.
+UNSUPPORTED = {
+    ("DICOM file", "convert to PNG or TIFF"): ".dcm .dicom .ima",
+    ("medical volume", "convert the slices to PNG or TIFF"): ".nii .nii.gz .nrrd .mha .mhd",
+    ("microscope file", "convert to PNG or TIFF"): ".svs .ndpi .czi .nd2 .lif .lsm",
+    ("camera raw file", "convert to JPEG or TIFF"): ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .raw",
+    ("drawing or document", "convert to PNG"): ".svg .pdf .eps .psd",
+    ("image in an unsupported format", "convert to PNG or TIFF"): ".jxl .exr .hdr .fits .tga",
+    ("array file", "save each image as PNG or TIFF"): ".npy .npz .mat .h5 .hdf5",
+    ("video", "extract the frames"): ".mp4 .mov .avi .mkv .webm",
+    ("zip archive", "unpack it first"): ".zip",
+    ("compressed file or archive", "unpack it first"): ".tar .tgz .gz .bz2 .xz .zst .7z .rar",
+    ("spreadsheet", "save it as CSV"): ".xlsx .xlsm .xls .ods .numbers",
+}
+_ENDINGS = {kind: tuple(endings.split()) for kind, endings in UNSUPPORTED.items()}
+# Systems and tools leave these behind. They are never the user's data, so no note mentions them.
+CLUTTER = {
+    *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"),
+    *(".git", ".dvc", ".cache", ".venv", ".ipynb_checkpoints", ".thumbnails", ".appledouble", ".trashes"),
+}
 
 
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
-    """Each file that is named, and the images at any depth of each folder, in a stable order."""
+@dataclass
+class PassedOver:
+    """Collects what a search for images leaves out, so that the user can be told.
+
+    Attributes:
+        files: The files that are not named like images.
+        hidden: The files and folders whose names start with a dot.
+    """
+
+    files: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
+
+    def notes(self, root: Path | None = None) -> list[str]:
+        """A sentence for each cause, with paths relative to `root` if it is given."""
+        causes = defaultdict(list)
+        for file in self.files:
+            kind = unsupported(file)
+            causes["({}: {})".format(*kind) if kind else "(not named like an image)"].append(file)
+        if hidden := [path for path in dict.fromkeys(self.hidden) if _holds_images(path)]:
+            causes["(the name starts with a dot: rename it to use its images)"] = hidden
+        return [f"Not used: {some(relative(paths, root))} {cause}." for cause, paths in causes.items()]
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]], passed: PassedOver | None = None) -> Iterator[Path]:
+    """Yield each file that is named, and the images at any depth of each folder, in a stable order.
+
+    Args:
+        paths: Files and folders.
+        passed: Receives what is left out of the folders.
+    """
     for path in map(Path, paths):
         if path.is_dir():
-            yield from (Path(file) for file in walk(path) if is_image(file))
+            for file in walk(path, passed):
+                if is_image(file):
+                    yield Path(file)
+                elif passed:
+                    passed.files.append(file)
         elif path.exists():
             yield path
         else:
@@ -27,30 +80,56 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
 
 
 def is_image(path: str) -> bool:
+    """True if `path` has the suffix of a format that we decode."""
     return path.lower().endswith(SUFFIXES)
 
 
-def walk(folder: Path) -> Iterator[str]:
-    """The files at any depth. A folder that several links reach is visited once."""
+def unsupported(path: str) -> tuple[str, str] | None:
+    """The kind of file that `path` is and what to do about it, if it is one of UNSUPPORTED."""
+    name = path.lower()
+    return next((kind for kind, endings in _ENDINGS.items() if name.endswith(endings)), None)
+
+
+def relative(paths: Iterable[str | Path], root: Path | None) -> list[str]:
+    """The `paths` inside `root` without that prefix, since notes go into results that users share."""
+    prefix = os.path.join(root, "") if root else ""  # noqa: PTH118
+    return [str(path).removeprefix(prefix) for path in paths]
+
+
+def walk(folder: Path, passed: PassedOver | None = None) -> Iterator[str]:
+    """Yield the files at any depth. A folder that several links reach is visited once.
+
+    Args:
+        folder: Where to start.
+        passed: Receives the names that start with a dot.
+    """
     seen = set()
     stack = [folder]
     while stack:
         folder = stack.pop()
         if (real := folder.resolve()) not in seen:
             seen.add(real)
-            files, folders = list_folder(folder)
+            files, folders = list_folder(folder, passed)
             yield from files
             stack += reversed(folders)
 
 
-def list_folder(folder: Path) -> tuple[list[str], list[Path]]:
-    """Files (broken links among them) and subfolders, by name, without clutter and links that lead up."""
+def list_folder(folder: Path, passed: PassedOver | None = None) -> tuple[list[str], list[Path]]:
+    """List the files, broken links among them, and the subfolders, each sorted by name.
+
+    Args:
+        folder: The folder to list. Clutter and links to a folder above it are left out.
+        passed: Receives the names that start with a dot, which are left out too.
+    """
     files, folders = [], []
     try:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.name.startswith(".") or entry.name.lower() in CLUTTER:
+            if entry.name.lower() in CLUTTER:
                 continue
-            if entry.is_dir(follow_symlinks=False):
+            if entry.name.startswith("."):
+                if passed and not entry.name.startswith("._"):  # macOS keeps attributes in `._NAME`.
+                    passed.hidden.append(entry.path)
+            elif entry.is_dir(follow_symlinks=False):
                 folders.append(Path(entry))
             elif entry.is_symlink() and os.path.isdir(entry):  # noqa: PTH112
                 if not _leads_up(Path(entry)):
@@ -62,7 +141,13 @@ def list_folder(folder: Path) -> tuple[list[str], list[Path]]:
     return files, folders
 
 
+def _holds_images(path: str) -> bool:
+    with suppress(VPetError):  # It is a file, or a folder that is closed to us.
+        return is_image(path) or any(map(is_image, walk(Path(path))))
+    return False
+
+
 def _leads_up(link: Path) -> bool:
-    """Following such a link would loop, and would pull other classes and splits into this one."""
+    """True for a link to a folder above it, which would loop and mix other classes into this one."""
     target = link.resolve()
     return any(parent.resolve().is_relative_to(target) for parent in Path(os.path.abspath(link)).parents)  # noqa: PTH100

@@ -1,149 +1,159 @@
-"""A user's own images: class folders, folders of splits, or a CSV."""
+"""What the names of a user's folders say about the images in them: their classes and their splits."""
 
 import os
-import re
-import unicodedata
 from collections import defaultdict
-from dataclasses import replace
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from vpet_fast.data.images import Images
-from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION, Splits, some
-from vpet_fast.data.tables import read_csv
-from vpet_fast.data.walk import is_image, list_folder, walk
+from vpet_fast.data.sources.listing import ListedImage
+from vpet_fast.data.sources.roles import PARTS, ROLES, parse_name, role_of
+from vpet_fast.data.splits import TRAIN, some
+from vpet_fast.data.walk import PassedOver, is_image, list_folder, relative, unsupported, walk
 from vpet_fast.errors import VPetError
 
-# The spellings of a split, as a folder's name or in a CSV, in any letter case.
-ROLES = {
-    **dict.fromkeys(("labeled", "labelled", "train", "training"), "labeled"),
-    **dict.fromkeys(("unlabeled", "unlabelled"), "unlabeled"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-PARTS = {"labeled": TRAIN, "unlabeled": TRAIN, "validation": VALIDATION, "test": TEST}
-COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
-    "label": ("label", "class", "classname", "category"),
-    "split": ("split", "subset"),
-}
 
+class FolderLayout:
+    """The images under `root`, read as class folders or as folders of splits.
 
-class ListedImage(NamedTuple):
-    path: str
-    label: str | None
-    part: int
+    A label table may overrule this reading, so what is wrong with it is raised only by `check`.
 
+    Attributes:
+        root: The data set's folder.
+        splits: The folders of each role. There is no "labeled" one if the classes are the top folders.
+        entries: The images that have a place in the layout.
+        passed: The files in the layout that are not images, and the hidden ones.
+        other_files: Those files, and the ones that lie near the top outside the layout.
+    """
 
-def read_folder(root: Path, cache_dir: Path) -> Splits:
-    loose, folders = list_folder(root)
-    roles = _roles(root, folders)
-    ignored = [file for file in loose if is_image(file)]
-    if not roles:
-        splits = _splits(root, "class folders", _class_entries(folders, TRAIN), ignored, cache_dir)
-        if not any(Path(name).parent.parent == root for name in splits.images.names):
-            note = f"The classes are the top folders ({some(splits.classes)}), not the folders inside them."
-            return replace(splits, notes=(*splits.notes, note))
-        return splits
-    ignored += [f"{folder}{os.sep}" for folder in folders if folder not in roles.values()]
-    entries = []
-    for role, folder in roles.items():
-        if role in ("unlabeled", "validation"):
-            entries += [ListedImage(file, None, PARTS[role]) for file in walk(folder)]
-            continue
-        loose, classes = list_folder(folder)
-        if role == "labeled" and (stray := [file for file in loose if is_image(file)]):
-            raise VPetError(f"labelled images must be in a folder named after their class: {some(stray)}")
-        ignored += loose
-        entries += _class_entries(classes, PARTS[role])
-    return _splits(root, "folders", entries, ignored, cache_dir)
+    def __init__(self, root: Path) -> None:
+        self.root, self.passed = root, PassedOver()
+        self.entries: list[ListedImage] = []
+        self._stray: list[str] = []  # These images lie in labeled/ but in no class.
+        self._empty: list[Path] = []
+        self._nested: list[Path] = []
+        loose, folders = list_folder(root, self.passed)
+        self.splits = _split_folders(folders)
+        taken = {folder for group in self.splits.values() for folder in group}
+        self._outside = [folder for folder in folders if folder not in taken]
+        self._loose = [file for file in loose if is_image(file)]
+        if "labeled" not in self.splits:
+            self._add_classes(self._outside, TRAIN)
+            self._outside = []
+        for role, group in self.splits.items():
+            for folder in group:
+                self._add_split(folder, role)
+        for folder in self._outside:
+            with suppress(VPetError):  # A closed folder outside the layout is no reason to stop.
+                loose += list_folder(folder)[0]
+        others = [file for file in loose if not is_image(file)]
+        self.other_files = self.passed.files + others
+        self.passed.files += [file for file in others if unsupported(file)]
 
+    @cached_property
+    def images(self) -> list[str]:
+        """Every image under the root, inside the layout or not."""
+        outside = [file for folder in self._outside for file in walk(folder) if is_image(file)]
+        return [entry.path for entry in self.entries] + self._stray + self._loose + outside
 
-def read_table(file: Path, cache_dir: Path) -> Splits:
-    entries = []
-    for line, row in read_csv(file, COLUMNS, required=("path", "label")):
-        role = ROLES.get(row.get("split", "").lower() or "train")
-        if role is None:
+    @cached_property
+    def classes(self) -> list[str]:
+        """The names of the folders that stand for classes."""
+        return sorted({entry.label for entry in self.entries if entry.label is not None})
+
+    def check(self) -> None:
+        """Raise an error if the folders alone do not give each labelled image one class."""
+        if self._stray:
             raise VPetError(
-                f"{file}, line {line}: split {row['split']!r} is not train, unlabeled, val or test"
+                f"labelled images must be in a folder named after their class: {some(self._stray)}"
             )
-        if not row["path"] or re.search("[\0\n]", row["path"]):
-            raise VPetError(f"{file}, line {line}: the path is empty or has a line break or NUL in it")
-        if role == "test" and not row["label"]:
-            raise VPetError(f"{file}, line {line}: a test image needs a label")
-        label = (
-            " ".join(row["label"].split()) if role in ("labeled", "test") else ""
-        )  # any space is one space
-        entries.append(ListedImage(locate(file.parent, row["path"]), label or None, PARTS[role]))
-    return _build(file, "CSV", entries, [], cache_dir)
+        for role, rivals in self.splits.items():
+            if len(rivals) > 1 and role != "unlabeled":
+                raise VPetError(f"{rivals[0]} and {rivals[1]} both hold the {role} images; merge them")
+        if "unlabeled" in self.splits and "labeled" not in self.splits:
+            for name in self.classes:
+                if role_of(name) in ("validation", "test"):
+                    raise VPetError(
+                        f"{self.root / name} could be a class or the {role_of(name)} images; "
+                        "put the class folders in a labeled/ folder"
+                    )
+        if len(self.classes) == 1 and self._nested:
+            raise VPetError(
+                f"{self.root} needs at least 2 classes, but all its labelled images are in "
+                f"{self._nested[0]}; if the folders in that one are the classes, move them up or pass it"
+            )
+
+    def notes(self, used: set[str]) -> list[str]:
+        """What this reading leaves out or might mistake. `used` holds the images that a table added."""
+        outside = [file for file in self._loose + self._stray if file not in used]
+        outside += [f"{folder}{os.sep}" for folder in self._outside]
+        findings: dict[str, list[str] | list[Path]] = {
+            "Outside the layout, so not used: {}.": outside,
+            "No images, so not a class: {}.": self._empty,
+            "The classes are the top folders ({}), not the folders inside them.": self._nested,
+        }
+        return [text.format(some(relative(paths, self.root))) for text, paths in findings.items() if paths]
+
+    def _add_split(self, folder: Path, role: str) -> None:
+        if role in ("unlabeled", "validation"):
+            self._add(folder, None, PARTS[role])
+            return
+        files, classes = list_folder(folder, self.passed)
+        (self._stray if role == "labeled" else self._loose).extend(filter(is_image, files))
+        self.passed.files += [file for file in files if not is_image(file)]
+        self._add_classes(classes, PARTS[role])
+
+    def _add_classes(self, folders: list[Path], part: int) -> None:
+        for folder in folders:
+            start = len(self.entries)
+            self._add(folder, folder.name, part)
+            if len(self.entries) == start:
+                self._empty.append(folder)
+            # A folder's own files come before those of its subfolders, so the last image tells.
+            elif Path(self.entries[-1].path).parent != folder and role_of(folder.name) != "unlabeled":
+                self._nested.append(folder)
+
+    def _add(self, folder: Path, label: str | None, part: int) -> None:
+        for file in walk(folder, self.passed):
+            if is_image(file):
+                self.entries.append(ListedImage(file, label, part))
+            else:
+                self.passed.files.append(file)
 
 
-def locate(folder: Path, written: str) -> str:
-    """The file that a list in `folder` means, though the list was written on another system."""
-    slashed = written.replace("\\", "/")
-    spellings = (written, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")))
-    paths = [os.path.join(folder, spelling) for spelling in dict.fromkeys(spellings)]  # noqa: PTH118
-    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
-
-
-def _roles(root: Path, folders: list[Path]) -> dict[str, Path]:
-    """The folder of each split; none if these are class folders, of which one may well be `train`."""
-    named = defaultdict(list)
+def _split_folders(folders: list[Path]) -> dict[str, list[Path]]:
+    """The folders of each role. A class may well be called `train`, so a name alone does not decide."""
+    exact = {folder: ROLES[folder.name.lower()] for folder in folders if folder.name.lower() in ROLES}
+    loose = {folder: role for folder in folders if (role := role_of(folder.name))}
+    unlabeled = {folder: role for folder, role in loose.items() if role == "unlabeled"}
+    # Names such as cars_train and cars_test differ only in their split.
+    families: dict[str, dict[Path, str]] = defaultdict(dict)
     for folder in folders:
-        if role := ROLES.get(folder.name.lower()):
-            named[role].append(folder)
-    has_classes = any(list_folder(folder)[1] for folder in named.get("labeled", ()))
-    if not has_classes and "unlabeled" not in named and not {"labeled", "test"} <= named.keys():
-        return {}
-    if "labeled" not in named:
-        raise VPetError(f"{root} has unlabelled images but no labeled/ folder; put the class folders in one")
-    for role, rivals in named.items():
-        if len(rivals) > 1:
-            raise VPetError(f"{rivals[0]} and {rivals[1]} both hold the {role} images; merge them")
-    return {role: folder for role, (folder,) in named.items()}
+        role, rest = parse_name(folder.name)
+        if role:
+            families[rest][folder] = role
+    for named in (exact, loose, *(family for family in families.values() if len(family) > 1)):
+        training = [folder for folder, role in named.items() if role == "labeled"]
+        roles = set((named | unlabeled).values())
+        if training and (
+            any(list_folder(folder)[1] for folder in training)
+            or "test" in roles
+            or (len(roles) > 1 and len(named | unlabeled) == len(folders))
+            or (len(roles) > 1 and any(folder.name.lower() != "train" for folder in training))
+        ):
+            return _by_role(named | unlabeled)
+    # The top folders are the classes. A test or validation folder among them repeats their names.
+    names = {folder.name for folder in folders}
+    held_out = {
+        folder: role
+        for folder, role in loose.items()
+        if role != "labeled" and any(inner.name in names for inner in list_folder(folder)[1])
+    }
+    return _by_role(held_out | unlabeled)
 
 
-def _class_entries(folders: list[Path], part: int) -> list[ListedImage]:
-    return [ListedImage(file, folder.name, part) for folder in folders for file in walk(folder)]
-
-
-def _splits(root: Path, layout: str, files: list[ListedImage], ignored: list[str], cache_dir: Path) -> Splits:
-    notes = [f"Outside the layout, so not used: {some(ignored)}."] if ignored else []
-    if others := [entry.path for entry in files if not is_image(entry.path)]:
-        notes.append(f"Not named like images, so not used: {some(others)}.")
-    return _build(root, layout, [entry for entry in files if is_image(entry.path)], notes, cache_dir)
-
-
-def _build(root: Path, layout: str, entries: list[ListedImage], notes: list[str], cache_dir: Path) -> Splits:
-    if not entries:
-        where = (
-            "" if layout == "CSV" else "; expected CLASS/IMAGE, or labeled/CLASS/IMAGE and unlabeled/IMAGE"
-        )
-        raise VPetError(f"{root} has no images{where}")
-    paths, written, parts = zip(*entries, strict=True)
-    # macOS spells an accented letter as two code points, other systems as one.
-    names = {label: unicodedata.normalize("NFC", label) for label in set(written) if label is not None}
-    classes = sorted({names[label] for _, label, part in entries if label is not None and part == TRAIN})
-    if unknown := sorted(set(names.values()) - set(classes)):
-        raise VPetError(f"{root}: test classes without a labelled image: {some([*map(repr, unknown)])}")
-    alike = defaultdict(list)
-    for name in classes:
-        alike[" ".join(name.casefold().split())].append(repr(name))
-    if clashes := [" and ".join(group) for group in alike.values() if len(group) > 1]:
-        notes = [*notes, f"Kept as different classes, though only case or spaces differ: {some(clashes)}."]
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([UNLABELED if label is None else numbers[names[label]] for label in written], np.int64)
-    images = Images.from_files(paths, root, cache_dir)
-    # Ordered by content, rows tell nothing of labels, and renaming or labelling a file keeps the digest.
-    order = np.argsort(images.hashes, kind="stable")
-    return Splits(
-        name=root.name,
-        source=f"{layout} {root}",
-        classes=tuple(classes),
-        images=images.take(order),
-        labels=labels[order],
-        parts=np.array(parts)[order],
-        notes=tuple(notes),
-    )
+def _by_role(roles: dict[Path, str]) -> dict[str, list[Path]]:
+    groups = defaultdict(list)
+    for folder, role in roles.items():
+        groups[role].append(folder)
+    return dict(groups)

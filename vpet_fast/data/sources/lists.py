@@ -8,28 +8,37 @@ from pathlib import Path
 import numpy as np
 
 from vpet_fast.data.images import Images
-from vpet_fast.data.sources.folders import locate
+from vpet_fast.data.sources.locating import locate
 from vpet_fast.data.splits import TRAIN, Splits
-from vpet_fast.data.tables import read_text
+from vpet_fast.data.tables import read_lines
 from vpet_fast.errors import VPetError
 
-LAYOUTS = {  # the lists of training, validation and test images
+# Each layout has a list of training, of validation and of test images.
+LAYOUTS = {
     "the authors' archive": ("train.list", "val.list", "test.list"),
     "VTAB-1k": ("train800.txt", "val200.txt", "test.txt"),
 }
 
 
 def layout_of(root: Path) -> str | None:
+    """The key in LAYOUTS of the list files in the folder `root`, or None if it has none."""
     return next((layout for layout, files in LAYOUTS.items() if os.access(root / files[0], os.F_OK)), None)
 
 
 def read_lists(root: Path, layout: str, cache_dir: Path) -> Splits:
+    """Read a folder by its list files.
+
+    Args:
+        root: The folder.
+        layout: A key of LAYOUTS.
+        cache_dir: The folder that holds the index of file hashes.
+    """
     lists = [_read_list(root, root / file, "path label") for file in LAYOUTS[layout]]
     paths, numbers = zip(*(row for rows in lists for row in rows), strict=True)
     classes, labels = np.unique(np.array(numbers)[:, 0], return_inverse=True)
     return Splits(
         name=root.name,
-        source=f"{layout} {root}",
+        source=f"{layout} {root.name}",
         classes=tuple(map(str, classes)),
         images=Images.from_files(paths, root, cache_dir),
         labels=labels,
@@ -39,13 +48,21 @@ def read_lists(root: Path, layout: str, cache_dir: Path) -> Splits:
 
 
 def with_authors_labels(splits: Splits, root: Path, shots: int | None, seed: int) -> Splits:
-    """Fix the labelled images to the authors' subset for these shots and this seed, if there is one."""
+    """Fix the labelled images to the authors' subset for these shots and this seed, if there is one.
+
+    Args:
+        splits: The data set that was read from `root`.
+        root: Its folder.
+        shots: The number of labels a class, or None for all.
+        seed: The seed in the subset's file name.
+    """
     if shots is None or layout_of(root) != "the authors' archive":
         return splits
     name = f"lb_labels{shots * len(splits.classes)}_1_seed{seed}_train_idx.list"
-    candidates = (root / folder / name for folder in ("labeled_idx", "labeded_idx"))  # as their README has it
+    # The authors' README spells the folder in the second way.
+    candidates = (root / folder / name for folder in ("labeled_idx", "labeded_idx"))
     if (file := next(filter(Path.is_file, candidates), None)) is None:
-        note = f"{root} has no labeled_idx/{name}, so the labelled images are not the authors'."
+        note = f"{root.name} has no labeled_idx/{name}, so the labelled images are not the authors'."
         return replace(splits, notes=(*splits.notes, note))
     # The paths in these files start at the authors' own data folder, so only their ends can be compared.
     chosen: dict[int, None] = {}
@@ -71,12 +88,12 @@ def _read_list(root: Path, file: Path, form: str) -> list[tuple[str, list[int]]]
     """Each line's path, which may hold spaces, and the whole numbers that `form` puts after it."""
     count = len(form.split()) - 1
     rows = []
-    for number, line in enumerate(read_text(file).split("\n"), 1):
+    for number, line in enumerate(read_lines(file), 1):
         if not (fields := line.strip().rsplit(maxsplit=count)):
             continue
         path, *numbers = fields
         if len(numbers) != count or "\0" in path or not all(re.fullmatch(r"\d{1,9}", n) for n in numbers):
-            raise VPetError(f"{file}, line {number}: expected '{form}', found {line[:80]!r}")
+            raise VPetError(f"{file}, line {number}: expected '{form}', found {line.strip()[:80]!r}")
         rows.append((locate(root, path), [*map(int, numbers)]))
     if not rows:
         raise VPetError(f"{file} lists no images")
