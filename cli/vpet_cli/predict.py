@@ -27,19 +27,17 @@ def predict(
     """Label image files, and the images at any depth of folders.
 
     RUN is a run folder or an exported safetensors file. An unreadable image is named on the terminal and
-    gets a row without a label.
+    gets a row without a label. Files that are not named like images are left out, with a note.
     """
     from tqdm import tqdm
 
     from vpet_fast.runs.classifier import load
     from vpet_fast.runs.predictions import write_predictions
 
-    def warn(image: object) -> None:
+    def warn(message: str) -> None:
         with tqdm.external_write_mode():
-            click.echo(click.format_filename(f"Unreadable: {image}"), err=True)
+            click.echo(click.format_filename(message), err=True)
 
     labelled, unreadable = write_predictions(load(run, device, precision), paths, out, top_k, force, warn)
-    if not labelled:
-        raise click.ClickException("no image could be read")
     failed = f"; {unreadable:,} more could not be read and have no label" if unreadable else ""
     click.echo(f"Labelled {labelled:,} image{'s' * (labelled > 1)} in {click.format_filename(out)}{failed}")

@@ -1,4 +1,4 @@
-"""The teachers' labels for the unlabelled pool, least certain first: into a run folder, and out as CSV."""
+"""Stores the teachers' labels for the unlabelled pool in a run folder, and lists them as CSV."""
 
 import itertools
 import json
@@ -9,22 +9,30 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vpet_fast.data import write_csv
+from vpet_fast.data.tables import escape_bytes, unescape_bytes
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.files import FORMAT, PSEUDO_LABELS, check_output, parse_header, read_results
 
 if TYPE_CHECKING:
-    from vpet_fast.jobs import Job
-    from vpet_fast.jobs import JobContext
-    from vpet_fast.recipes.builder import Split, JobBuilder
+    from vpet_fast.jobs import Job, JobContext
+    from vpet_fast.recipes.builder import JobBuilder, Split
 
 COLUMNS = ("path", "label", "agreement", "confidence")
-KEY = b"vpet_fast"  # of the header in the file's metadata
-_GROUP = 2**16  # rows in memory at once
+KEY = b"vpet_fast"  # The file's metadata has our header under this key.
+_GROUP = 2**16  # This many rows are in memory at once.
 
 
 def unlabelled(builder: "JobBuilder", job: "Job", context: "JobContext") -> dict[str, np.ndarray]:
-    """The job's "label", "agreement" and "confidence" for the images that have no label of their own, with
-    each one's "row" in the pool. A byte-identical copy of a labelled image counts as labelled."""
+    """The pseudo-labels of the images that have no label and are no copy of a labelled image.
+
+    Args:
+        builder: The run's jobs and data set.
+        job: The job that pseudo-labelled the pool.
+        context: Reads that job's result.
+
+    Returns:
+        Each such image's "label", "agreement" and "confidence", and its "row" in the pool.
+    """
     rows = readable_rows(builder, "pool")
     new = ~np.isin(builder.data.pool.hashes, builder.data.labeled.hashes)[rows]
     arrays = context.read(job, *COLUMNS[1:]).arrays
@@ -32,16 +40,26 @@ def unlabelled(builder: "JobBuilder", job: "Job", context: "JobContext") -> dict
 
 
 def readable_rows(builder: "JobBuilder", split: "Split") -> np.ndarray:
-    """The image that each row of a job's arrays stands for: those have no row for an unreadable one."""
-    return np.delete(np.arange(len(builder.images(split))), [row for row, _ in builder.skipped.get(split, ())])
+    """The image of `split` that each row of a job's arrays stands for, given those that `builder` skipped."""
+    return np.delete(
+        np.arange(len(builder.images(split))), [row for row, _ in builder.skipped.get(split, ())]
+    )
 
 
 def store(path: Path, run_id: str, builder: "JobBuilder", labels: dict[str, np.ndarray]) -> None:
+    """Write pseudo-labels as parquet, least certain first.
+
+    Args:
+        path: The file to write.
+        run_id: The run that they belong to.
+        builder: Has the names of the images and classes.
+        labels: What `unlabelled` returned.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    def texts(names: Any, rows: np.ndarray) -> Any:  # a file's name need not be valid UTF-8
-        return pa.array([names[row].encode(errors="backslashreplace") for row in rows.tolist()], pa.string())
+    def texts(names: Any, rows: np.ndarray) -> Any:
+        return pa.array([escape_bytes(names[row]) for row in rows.tolist()], pa.string())
 
     types = pa.string(), pa.string(), pa.float32(), pa.float32()
     header = json.dumps({"format": FORMAT, "run_id": run_id})
@@ -55,6 +73,7 @@ def store(path: Path, run_id: str, builder: "JobBuilder", labels: dict[str, np.n
 
 
 def read_header(path: Path) -> dict[str, Any]:
+    """The format and the run's id, from the parquet file at `path`."""
     import pyarrow.parquet as pq
 
     try:
@@ -67,7 +86,14 @@ def read_header(path: Path) -> dict[str, Any]:
 
 
 def write_pseudo_labels(run: Path, out: Path, limit: int | None = None, force: bool = False) -> int:
-    """Writes the first `limit` rows as CSV, and returns their count."""
+    """Write a run's pseudo-labels as CSV, least certain first, and return the number of rows.
+
+    Args:
+        run: The run folder.
+        out: The CSV to write.
+        limit: The most rows to write, or None for all.
+        force: Whether to replace an existing `out`.
+    """
     import pyarrow.parquet as pq
 
     results, path = read_results(run), run / PSEUDO_LABELS
@@ -88,7 +114,8 @@ def write_pseudo_labels(run: Path, out: Path, limit: int | None = None, force: b
                 for batch in pq.ParquetFile(file, page_checksum_verification=True).iter_batches(_GROUP):
                     for name, label, agreement, confidence in zip(*batch.to_pydict().values(), strict=True):
                         count += 1
-                        yield name, label, round(agreement, 6), round(confidence, 6)
+                        shares = round(agreement, 6), round(confidence, 6)
+                        yield unescape_bytes(name), unescape_bytes(label), *shares
         except (OSError, ValueError) as error:
             raise VPetError(f"cannot read {path}: it is damaged") from error
 
