@@ -15,7 +15,8 @@ from bench import accuracy
 from bench.timing import Contender, race
 from bench.workloads import ENDLESS, Bench
 from vpet_fast import VPetError
-from vpet_fast.config import Trial, default_cache
+from vpet_fast.cache import default_cache
+from vpet_fast.config import Trial
 from vpet_fast.devices import Runtime, faiss_index
 from vpet_fast.devices.versions import versions
 from vpet_fast.objectives import OBJECTIVES
@@ -206,7 +207,7 @@ def kernels(bench: Bench) -> Results:
     source = torch.zeros(2**28, dtype=torch.uint8, device=runtime.device)
     copy = Contender(functools.partial(source.clone().copy_, source), 2 * source.nbytes / 1e9)
     for name in OPS:
-        ours, peer, moved = contenders(name, runtime.device, runtime.dtype, bench.network.arch.width)
+        ours, peer, moved = contenders(name, runtime.device, runtime.dtype, bench.encoder.arch.width)
         sides = {"ours": Contender(ours, moved / 1e9), "peer": Contender(peer, moved / 1e9)}
         memory_bound = name not in ("lora", "expected_mi")  # lora includes the frozen product
         yield f"kernel {name}", race(sides | ({"copy": copy} if memory_bound else {}), runtime, bench.rounds)

@@ -16,7 +16,8 @@ from vpet_fast import encoders
 from vpet_fast.config import Trial
 from vpet_fast.data import open_dataset
 from vpet_fast.devices import Runtime
-from vpet_fast.engine import Network, Trainer, TrainingData, train
+from vpet_fast.encoders import create_encoder
+from vpet_fast.engine import Trainer, TrainingData, train
 from vpet_fast.engine.loader import shuffled
 from vpet_fast.engine.optimizer import schedule
 from vpet_fast.tuners import Block
@@ -29,11 +30,11 @@ def measure(name: str, image_size: int, runtime: Runtime, steps: int, lr: float)
         digits = open_dataset("digits", shots=60, cache_dir=Path(folder))
     pixels = np.stack(list(digits.labeled.read(backbone.arch.image_size)))  # type: ignore[arg-type]
     trial = Trial("lora", lr, rank=4, augment="none", batch=16, epochs=steps)
-    network, data = Network(backbone, runtime), TrainingData(pixels, digits.labels, 10)
+    encoder, data = create_encoder(backbone, runtime), TrainingData(pixels, digits.labels, 10)
     with mock.patch.multiple(train, WORTH_COMPILING=0, WORTH_FUSING=0):  # the path of a long run
-        trainer = Trainer(network, [trial], data)
+        trainer = Trainer(encoder, [trial], data)
     with mock.patch.multiple(train, WORTH_COMPILING=math.inf, WORTH_FUSING=math.inf):
-        ours = {"ours": trainer, "ours_uncompiled": Trainer(network, [trial], data)}
+        ours = {"ours": trainer, "ours_uncompiled": Trainer(encoder, [trial], data)}
     with mock.patch.object(plain, "DROPOUT", 0.0):
         model = plain.tuned(name, backbone, "lora", 4, 10)
     for i, block in enumerate(model.blocks):

@@ -100,7 +100,7 @@ def tuned(name: str, backbone: Backbone, method: str, rank: int, classes: int, d
     """A timm classifier in which only the head and the method's own parameters train."""
     source = sources.find(name.partition("@")[0])
     vit = source.build(img_size=backbone.arch.image_size, drop_path_rate=drop_path)
-    vit.load_state_dict(backbone.state)
+    vit.load_state_dict(backbone.parameters)
     for key, p in vit.named_parameters():
         p.requires_grad_(method == "full" or (method == "bitfit" and key.endswith(".bias")))
     if method == "lora":

@@ -25,7 +25,8 @@ from vpet_fast import config, encoders
 from vpet_fast.cache import Cache
 from vpet_fast.data import open_dataset
 from vpet_fast.devices import Runtime
-from vpet_fast.engine import Network, Trainer, TrainingData
+from vpet_fast.encoders import create_encoder
+from vpet_fast.engine import Trainer, TrainingData
 from vpet_fast.engine.loader import mapping_of, shuffled
 from vpet_fast.launch import Launcher
 from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stages
@@ -114,8 +115,8 @@ def streaming(
     device: str | None = None,
 ) -> dict[str, float]:
     """Images a second of LoRA training from memory, and from an entry whose pages are dropped each round."""
-    network = Network(encoders.load(backbone, size), Runtime.on(device))
-    size, count = network.arch.image_size, 2000
+    encoder = create_encoder(encoders.load(backbone, size), Runtime.on(device))
+    size, count = encoder.arch.image_size, 2000
     pixels = np.random.default_rng(0).integers(0, 256, (count, 3, size, size), np.uint8)
     trial = config.Trial("lora", 1e-3, 4, batch=batch, epoch_steps=steps * rounds + 3)
     with tempfile.TemporaryDirectory() as folder:
@@ -127,7 +128,7 @@ def streaming(
         assert entry and mapping
         runs: dict[str, Iterator[object]] = {}
         for name, array in (("resident", pixels), ("streamed", entry.arrays["inputs"])):
-            trainer = Trainer(network, [trial], TrainingData(array, np.arange(count) % 10, 10))
+            trainer = Trainer(encoder, [trial], TrainingData(array, np.arange(count) % 10, 10))
             if name == "streamed":
                 trainer.loaders["labeled"].resident = None
             runs[name] = trainer.run()
@@ -139,11 +140,11 @@ def streaming(
             for name in [*runs] * rounds:
                 mapping.madvise(mmap.MADV_DONTNEED)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                network.runtime.synchronize()
+                encoder.runtime.synchronize()
                 start = time.perf_counter()
                 for _ in range(steps):
                     next(runs[name])
-                network.runtime.synchronize()
+                encoder.runtime.synchronize()
                 best[name] = max(best[name], round(steps * batch / (time.perf_counter() - start), 1))
     return best
 

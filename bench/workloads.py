@@ -16,7 +16,8 @@ from bench.timing import Contender, race
 from vpet_fast import encoders
 from vpet_fast.config import PRESETS, Trial
 from vpet_fast.devices import Runtime
-from vpet_fast.engine import InferenceModel, Network, TrainingData, stack, stack_depth
+from vpet_fast.encoders import Encoder, create_encoder
+from vpet_fast.engine import InferenceModel, TrainingData, stack, stack_depth
 from vpet_fast.engine.infer import WORTH_COMPILING
 from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
@@ -42,18 +43,18 @@ class Bench:
         return self.backbone if "@" in self.backbone else f"{self.backbone}@random"
 
     @cached_property
-    def network(self) -> Network:
-        return Network(encoders.load(self.weights, self.image_size), self.runtime)
+    def encoder(self) -> Encoder:
+        return create_encoder(encoders.load(self.weights, self.image_size), self.runtime)
 
     def pixels(self, count: int) -> np.ndarray:
-        size = self.network.arch.image_size
+        size = self.encoder.arch.image_size
         some = np.random.default_rng(0).integers(0, 256, (min(count, IMAGES), 3, size, size), np.uint8)
         return some[np.arange(count) % len(some)]
 
     def plain(self, trial: Trial) -> Any:
         rank = trial.rank or TUNERS[trial.peft].rank or 0
         return plain.tuned(
-            self.backbone, self.network.backbone, trial.peft, rank, self.classes, trial.drop_path
+            self.backbone, self.encoder.backbone, trial.peft, rank, self.classes, trial.drop_path
         )
 
     def teachers(self, peft: str, batch: int, fp32: bool = True) -> dict[str, Any]:
@@ -84,13 +85,13 @@ class Bench:
         if fp32:
             others["fp32"] = self._peer_step(model, first, FP32, data, images).warm(self.runtime)
 
-        depth = stack_depth(self.network, max(trials, key=lambda t: t.rank or 0), len(trials), self.classes)
+        depth = stack_depth(self.encoder, max(trials, key=lambda t: t.rank or 0), len(trials), self.classes)
 
         def steps() -> Iterator[int]:  # set up in the first call, so that compiling there is counted
-            yield from stack(self.network, trials[:depth], data).run()
+            yield from stack(self.encoder, trials[:depth], data).run()
 
         ours = Contender(steps().__next__, images * depth, details={"stack": depth})
-        flops = self.network.arch.flops * image_passes(first) * first.batch / images
+        flops = self.encoder.arch.flops * image_passes(first) * first.batch / images
         return race({"ours": ours} | others, self.runtime, self.rounds, flops, memory=fp32)
 
     def _peer_step(
@@ -102,7 +103,7 @@ class Bench:
             OBJECTIVES[trial.objective],
             self.runtime.device,
         )
-        sizes, views = Sizes(self.classes, self.network.arch.width, IMAGES), objective.views(trial)
+        sizes, views = Sizes(self.classes, self.encoder.arch.width, IMAGES), objective.views(trial)
         state = {name: value[None].to(device) for name, value in objective.init_state(sizes).items()}
         extra = {
             name: p[None].to(device).requires_grad_() for name, p in objective.init_params(sizes).items()
@@ -150,16 +151,16 @@ class Bench:
             Trial(peft, lr, augment="none", batch=batch, epochs=grid.epochs, epoch_steps=4)
             for lr in grid.probe_lr
         ]
-        depth, model = stack_depth(self.network, trials[0], len(trials), self.classes), self.plain(trials[0])
+        depth, model = stack_depth(self.encoder, trials[0], len(trials), self.classes), self.plain(trials[0])
 
         def ours() -> None:
             features = np.concatenate(
-                [part for part, _ in InferenceModel(self.network, tuner, {}).stream(pixels)]
+                [part for part, _ in InferenceModel(self.encoder, tuner, {}).stream(pixels)]
             )
             for start in range(0, len(trials), depth):
                 list(
                     stack(
-                        self.network,
+                        self.encoder,
                         trials[start : start + depth],
                         TrainingData(features, labels, self.classes),
                     ).run()
@@ -213,9 +214,9 @@ class Bench:
         others = {"peer": fastest(peer_batch, self.runtime, self.search, batches)}
         if fp32:
             others["fp32"] = peer_batch(FP32._replace(batch=batches[0]))
-        params = tuner.init(self.network.backbone, tuner.rank or 0, rng)
+        params = tuner.init(self.encoder.backbone, tuner.rank or 0, rng)
         ours = InferenceModel(
-            self.network, tuner, params | tuner.init_head(self.network.arch.width, self.classes, rng)
+            self.encoder, tuner, params | tuner.init_head(self.encoder.arch.width, self.classes, rng)
         )
         contenders = {"ours": Contender(lambda: list(ours.stream(pixels)), len(pixels), warm_up=1)} | others
-        return race(contenders, self.runtime, self.rounds, self.network.arch.flops, memory=fp32)
+        return race(contenders, self.runtime, self.rounds, self.encoder.arch.flops, memory=fp32)

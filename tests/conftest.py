@@ -1,5 +1,6 @@
 """Tiny backbones and data sets, written as the files that users would have."""
 
+import functools
 import json
 
 import numpy as np
@@ -27,10 +28,39 @@ def randomise(model, seed=0):
     return model
 
 
+# Shrunken models of other families: timm's name, and all of its arguments.
+_VIT = TINY | {"img_size": 32, "patch_size": 8}
+OTHERS = {
+    "dinov3": ("vit_small_patch16_dinov3", _VIT | {"global_pool": "token"}),
+    "dinov3-plus": ("vit_small_plus_patch16_dinov3", _VIT),
+    "dinov2-giant": ("vit_giant_patch14_dinov2", _VIT | {"mlp_ratio": 6}),
+    "siglip2": ("vit_base_patch16_siglip_224", _VIT),
+    "eva02": ("eva02_tiny_patch14_224", _VIT),
+    "convnext": ("convnext_atto", {"depths": [1, 1, 1, 1], "dims": [8, 16, 16, 32]}),
+    "resnet": ("resnet18", {"layers": [1, 1, 1, 1], "channels": [8, 16, 16, 32]}),
+    "mobilenetv4": ("mobilenetv4_conv_small_035", {}),
+}
+
+
+def write_other(folder, family):
+    """One of OTHERS as a local timm folder, with BatchNorm statistics that suit `tinted` images."""
+    architecture, arguments = OTHERS[family]
+    model = randomise(timm.create_model(architecture, num_classes=0, **arguments))
+    for module in model.modules():
+        module.momentum = 1.0
+    with torch.no_grad():
+        model.train()((torch.from_numpy(tinted(np.arange(48) % 6, 32)) / 255 - 0.45) / 0.225)
+    return _save(folder, model, architecture, arguments)
+
+
 def write_backbone(folder, architecture, seed=0, **changes):
     """A shrunken timm model as a local timm folder; returns its name."""
     arguments = TINY | changes
     model = randomise(timm.create_model(architecture, num_classes=0, **arguments), seed)
+    return _save(folder, model, architecture, arguments)
+
+
+def _save(folder, model, architecture, arguments):
     folder.mkdir(parents=True, exist_ok=True)
     save_file(model.state_dict(), folder / "model.safetensors")
     config = {key: model.pretrained_cfg[key] for key in ("mean", "std")}
@@ -88,6 +118,12 @@ def tiny_dino(tmp_path_factory):
 def tiny_clip(tmp_path_factory):
     """A norm before the blocks, QuickGELU, and no bias in the patch embedding."""
     return write_backbone(tmp_path_factory.mktemp("clip"), "vit_base_patch16_clip_quickgelu_224.openai")
+
+
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    """Gives the backbone name of a family in OTHERS."""
+    return functools.cache(lambda family: write_other(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

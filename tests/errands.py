@@ -16,6 +16,7 @@ class Errand(Job):
     """Logs its process in the file `log`, and acts out the next word of `script` at each attempt."""
 
     kind = "outputs"
+    version = 1
     log: str
     script: str = "finish"
     ballast: str = ""

@@ -6,7 +6,8 @@ import torch
 from conftest import tinted
 from vpet_fast import encoders
 from vpet_fast.devices import Runtime
-from vpet_fast.engine import InferenceModel, Network, Trainer, TrainingData
+from vpet_fast.encoders import create_encoder
+from vpet_fast.engine import InferenceModel, Trainer, TrainingData
 from vpet_fast.tuners import TUNERS
 
 LABELS = np.arange(12) % 3
@@ -15,7 +16,7 @@ PIXELS = torch.from_numpy(tinted(range(5), seed=2))
 
 
 def network(name, device="cpu", precision="fp32", size=16):
-    return Network(encoders.load(name, size), Runtime.on(device, precision))
+    return create_encoder(encoders.load(name, size), Runtime.on(device, precision))
 
 
 def normalised(pixels, arch):
@@ -34,7 +35,7 @@ def train(net, trials, data=DATA):
 def model(trainer, t=0):
     saved = trainer.save(t)
     params = {n.removeprefix("param/"): torch.tensor(a) for n, a in saved.items() if n.startswith("param/")}
-    return InferenceModel(trainer.network, trainer.tuner, params)
+    return InferenceModel(trainer.encoder, trainer.tuner, params)
 
 
 def random_params(net, peft, rank=3, seed=0):

@@ -17,10 +17,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from fault_drill import small_disk
-from vpet_cli.cache import KINDS
 from vpet_cli.main import main
-from vpet_fast.cache import Cache, hdf5
-from vpet_fast.cache import store as module
+from vpet_fast import atomic
+from vpet_fast.cache import KINDS, Cache, default_cache, hdf5
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Job
 
@@ -32,7 +31,10 @@ def cache(tmp_path):
     return Cache(tmp_path / "cache")
 
 
-def put(cache, key="a", values=VALUES, kind="outputs", age=0, **options):
+A, B = "a" * 32, "b" * 32
+
+
+def put(cache, key=A, values=VALUES, kind="outputs", age=0, **options):
     with cache.write(kind, key, **options) as entry:
         entry.meta["note"] = "ünï"
         entry.add("x", values)
@@ -41,7 +43,7 @@ def put(cache, key="a", values=VALUES, kind="outputs", age=0, **options):
     return cache.path(kind, key)
 
 
-def get(cache, key="a"):
+def get(cache, key=A):
     entry = cache.read("outputs", key, "")
     return entry and entry.arrays["x"]
 
@@ -65,15 +67,15 @@ def test_arrays_come_back_bit_for_bit_and_are_plain_hdf5(tmp_path_factory, value
 
 
 def test_an_array_holds_the_rows_appended_and_prefixes_choose(cache):
-    with cache.write("outputs", "a") as entry:
+    with cache.write("outputs", A) as entry:
         for name in ("param/w", "state/empty"):
             entry.reserve(name, (100, 5), np.float16)
         entry.append("param/w", VALUES[:3])
         entry.append("param/w", VALUES[3:])
-        assert cache.read("outputs", "a") is None
-    np.testing.assert_array_equal(cache.read("outputs", "a", "param/").arrays["param/w"], VALUES)
-    assert cache.read("outputs", "a", "state/").arrays["state/empty"].shape == (0, 5)
-    assert cache.read("outputs", "a").arrays == {}
+        assert cache.read("outputs", A) is None
+    np.testing.assert_array_equal(cache.read("outputs", A, "param/").arrays["param/w"], VALUES)
+    assert cache.read("outputs", A, "state/").arrays["state/empty"].shape == (0, 5)
+    assert cache.read("outputs", A).arrays == {}
 
 
 def test_a_flip_at_any_byte_is_caught_or_harmless(cache):
@@ -83,7 +85,7 @@ def test_a_flip_at_any_byte_is_caught_or_harmless(cache):
         if not any(sound[max(0, at - 16) : at + 16]) and at % 16:
             continue  # a sample of the padding is enough
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
-        if entry := cache.read("outputs", "a", ""):
+        if entry := cache.read("outputs", A, ""):
             assert entry.meta == {"note": "ünï"} and np.array_equal(entry.arrays["x"], VALUES)
         else:
             assert not path.exists()
@@ -97,7 +99,7 @@ def test_truncations_and_lost_blocks_are_caught(cache):
     sound, rng = path.read_bytes(), np.random.default_rng(0)
     for length in [*range(0, len(sound), 13), len(sound) - 1]:
         path.write_bytes(sound[:length])
-        assert cache.read("outputs", "a") is None
+        assert cache.read("outputs", A) is None
     for at in range(0, len(sound) - 64, 32):
         for filler in (bytes(64), b"\xff" * 64, rng.bytes(64)):
             path.write_bytes(sound[:at] + filler + sound[at + 64 :])
@@ -128,19 +130,19 @@ def test_the_first_of_two_writers_wins(cache, monkeypatch, links):
 
     if not links:
         monkeypatch.setattr(Path, "hardlink_to", refuse)
-    with cache.write("outputs", "a") as slow:
+    with cache.write("outputs", A) as slow:
         slow.add("x", VALUES + 1)
         put(Cache(cache.root))
     np.testing.assert_array_equal(get(cache), VALUES)
     put(cache, values=VALUES + 2, replace=True)
     np.testing.assert_array_equal(get(cache), VALUES + 2)
-    assert files(cache) == ["a.h5"]
+    assert files(cache) == [f"{A}.h5"]
 
 
 def test_no_lock_is_taken(cache, monkeypatch):
     """HDF5 fails alike on a lock that the file system refuses and on one that is held."""
     monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "TRUE")
-    with cache.write("outputs", "b") as entry:
+    with cache.write("outputs", B) as entry:
         entry.add("x", VALUES)
         with next(cache.root.glob("entries/*/.*")).open() as scratch:
             fcntl.flock(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -152,7 +154,7 @@ def test_no_lock_is_taken(cache, monkeypatch):
 
 
 def test_a_failed_or_interrupted_write_leaves_nothing(cache):
-    with pytest.raises(KeyboardInterrupt), cache.write("outputs", "a") as entry:
+    with pytest.raises(KeyboardInterrupt), cache.write("outputs", A) as entry:
         entry.add("x", VALUES)
         raise KeyboardInterrupt
     assert files(cache) == []
@@ -164,7 +166,7 @@ def test_ctrl_c_inside_hdf5_waits_until_it_is_through(cache, monkeypatch):
         return write(file, data)
 
     write, before = hdf5._Scratch.write, signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt), cache.write("outputs", "a") as entry:
+    with pytest.raises(KeyboardInterrupt), cache.write("outputs", A) as entry:
         entry.add("x", VALUES)
         monkeypatch.setattr(hdf5._Scratch, "write", interrupted)
     monkeypatch.setattr(hdf5._Scratch, "write", write)
@@ -191,15 +193,15 @@ def test_a_disk_that_fills_at_any_page_gives_one_line_and_damages_nothing(cache)
             (cache.root / "ballast").write_bytes(b"")
             (cache.root / "ballast").write_bytes(bytes((os.statvfs(cache.root).f_bavail - room) * page))
             try:
-                with cache.write("outputs", "b") as entry:
+                with cache.write("outputs", B) as entry:
                     for name in "abcdefghijklmnopqrstuvwx":
                         entry.add(name, np.ones(page * (6 if name == "x" else 1) // 4, np.uint8))
-                outcomes.append(get(cache, "b").all())
-                cache.remove("outputs", "b")
+                outcomes.append(get(cache, B).all())
+                cache.remove("outputs", B)
             except VPetError as error:
                 assert "No space left" in str(error) and "\n" not in str(error)
                 outcomes.append(False)
-            assert files(cache) == ["a.h5"] and np.array_equal(get(cache), VALUES)
+            assert files(cache) == [f"{A}.h5"] and np.array_equal(get(cache), VALUES)
     assert outcomes == sorted(outcomes) and set(outcomes) == {False, True}
 
 
@@ -208,16 +210,16 @@ def test_scratch_files_go_with_their_writers(cache):
         "import os, sys, vpet_fast.cache as c\nwith c.Cache(sys.argv[1]).write('outputs', 'a'): os._exit(0)"
     )
     subprocess.run(
-        [sys.executable, "-c", script, cache.root], cwd=Path(module.__file__).parents[2], check=True
+        [sys.executable, "-c", script, cache.root], cwd=Path(atomic.__file__).parents[1], check=True
     )
     (dead,) = cache.root.glob("entries/*/.*")
-    far, stale = (dead.with_name(dead.name.replace(module._host(), host)) for host in ("far", "stale"))
+    far, stale = (dead.with_name(dead.name.replace(atomic._host(), host * 8)) for host in "ab")
     far.touch(), stale.touch()
-    os.utime(stale, (time.time() - module.STALE_SECONDS - 1,) * 2)
-    with cache.write("outputs", "b") as live:
+    os.utime(stale, (time.time() - atomic.STALE_SECONDS - 1,) * 2)
+    with cache.write("outputs", B) as live:
         live.add("x", VALUES)
         cache.prune()
-    assert files(cache) == [far.name, "b.h5"]
+    assert files(cache) == [far.name, f"{B}.h5"]
 
 
 def test_an_array_outlives_its_pruned_entry(cache):
@@ -235,9 +237,9 @@ def command(cache, *words):
 
 def test_prune_takes_the_least_recently_used(cache):
     for key, days in {"a": 50, "b": 40, "c": 20, "d": 10, "e": 5}.items():
-        size = put(cache, key, age=days * 86400).stat().st_size
-    put(cache, "f", kind="pixels")
-    get(cache, "a")
+        size = put(cache, key * 32, age=days * 86400).stat().st_size
+    put(cache, "f" * 32, kind="pixels")
+    get(cache)
     assert command(cache, "prune", "--all", "--dry-run").startswith("Would remove 6 entries")
     for words, left in [
         ((), "acdef"),
@@ -247,13 +249,50 @@ def test_prune_takes_the_least_recently_used(cache):
         (("--all",), ""),
     ]:
         command(cache, "prune", *words)
-        assert files(cache) == [f"{key}.h5" for key in left]
+        assert files(cache) == [f"{key * 32}.h5" for key in left]
+
+
+def test_prune_removes_only_entries(cache):
+    put(cache)
+    put(cache, B).write_bytes(b"a damaged entry")
+    foreign = [
+        cache.root / "entries" / name for name in ("outputs/mine.h5", f"lab/{A}.h5", f"trained/{A}.h5")
+    ]
+    for path in foreign:
+        path.parent.mkdir(exist_ok=True)
+        with h5py.File(path, "w") as file:
+            file["measurements"] = VALUES
+    (notes := cache.root / "entries/outputs/.my.1.notes.tmp").touch()
+    os.utime(notes, (0, 0))
+    assert command(cache, "prune", "--all").startswith("Removed 2 entries")
+    assert set(cache.root.glob("entries/*/*")) == {*foreign, notes}
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0o700), (0o755, 0o700), (0o2775, 0o2775)])
+def test_the_default_cache_is_private_unless_it_was_set_up_for_a_group(tmp_path, monkeypatch, before, after):
+    monkeypatch.delenv("VPET_CACHE")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = tmp_path / ".cache/vpet-fast"
+    if before:
+        folder.mkdir(parents=True)
+        folder.chmod(before)
+    put(Cache(default_cache()))
+    assert folder.stat().st_mode & 0o7777 == after and list(folder.glob("entries/*/*"))
+
+
+def test_a_named_cache_follows_the_umask_so_that_a_group_can_share_it(cache):
+    umask = os.umask(0o002)
+    try:
+        path = put(cache)
+    finally:
+        os.umask(umask)
+    assert [each.stat().st_mode & 0o777 for each in (cache.root, path.parent, path)] == [0o775, 0o775, 0o664]
 
 
 def test_ten_thousand_entries_are_listed_without_opening_one(cache, monkeypatch):
     path = put(cache)
     for i in range(9999):
-        path.with_stem(str(i)).hardlink_to(path)
+        path.with_stem(f"{i:032x}").hardlink_to(path)
     monkeypatch.delattr(Path, "open")
     assert json.loads(command(cache, "du", "--json"))["outputs"]["bytes"] == 10_000 * path.stat().st_size
     assert len(json.loads(command(cache, "ls", "--json", "--kind", "outputs"))) == 10_000

@@ -18,7 +18,8 @@ from conftest import DEVICES, tinted
 from stacks import DATA, LABELS, PIXELS, model, network, normalised, train
 from vpet_fast.config import Trial
 from vpet_fast.devices import Runtime, runtime
-from vpet_fast.engine import Network, Trainer, stack_depth
+from vpet_fast.encoders import create_encoder
+from vpet_fast.engine import Trainer, stack_depth
 from vpet_fast.engine.loader import BatchLoader, shuffled
 from vpet_fast.engine.optimizer import schedule
 from vpet_fast.objectives import OBJECTIVES
@@ -155,7 +156,9 @@ def test_a_step_never_reads_the_device_or_copies_from_the_host(tiny_dino, peft, 
     trials = [trial(peft, objective, augment="strong", drop_path=0.1), trial(peft, objective, seed=1)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vpet_fast.engine.train.StackOptimizer", lambda *_: None)  # fused ones refuse meta
-        trainer = Trainer(Network(cpu.backbone, Runtime(torch.device("meta"), "bf16", False)), trials, DATA)
+        trainer = Trainer(
+            create_encoder(cpu.backbone, Runtime(torch.device("meta"), "bf16", False)), trials, DATA
+        )
 
     class Backward:
         def step(self, losses, step):
@@ -180,7 +183,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: real(f, backend=counter, fullgraph=True, **options)
     )
-    monkeypatch.setattr("vpet_fast.engine.network.pack", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr("vpet_fast.encoders.vit.pack", lambda *_: None)  # as on a GPU
     monkeypatch.setattr("vpet_fast.engine.train.LONG_RUN", 0)
     monkeypatch.setattr("vpet_fast.engine.train.WORTH_COMPILING", 0)
     monkeypatch.setattr("vpet_fast.engine.infer.WORTH_COMPILING", 0)
@@ -188,7 +191,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     runtime._compile.cache_clear()
     torch._dynamo.reset()
     eager = network(write_backbone(tmp_path, "vit_small_patch14_reg4_dinov2", depth=4))
-    compiled = Network(eager.backbone, replace(eager.runtime, compiled=True))
+    compiled = create_encoder(eager.backbone, replace(eager.runtime, compiled=True))
     trials = [trial(peft, drop_path=0.2, rank=4), trial(peft, rank=2)]
     ours = train(compiled, trials)
     assert counter.frame_count == 3  # the augmentation, the stem, and one for three blocks
@@ -271,7 +274,7 @@ def test_leaving_out_dropped_images_changes_nothing(tiny_dino, monkeypatch, peft
     monkeypatch.setattr(Block, "linear", lambda block, name, x: sizes.add(x.shape[1]) or real(block, name, x))
     skipping = train(net, [spec])
     assert len(sizes) > 2
-    monkeypatch.setattr("vpet_fast.tuners.block.may_branch", lambda x: False)
+    monkeypatch.setattr("vpet_fast.encoders.block.may_branch", lambda x: False)
     assert_close(model(skipping)(PIXELS), model(train(net, [spec]))(PIXELS), atol=1e-4, rtol=1e-3)
 
 

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from conftest import DEVICES, write_backbone
 from stacks import DATA, PIXELS, network, random_params, stacked, train
 from vpet_fast.config import Trial
-from vpet_fast.engine import Network, stack, stack_depth
+from vpet_fast.encoders import FusedViT
+from vpet_fast.engine import stack, stack_depth
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS, Tuner
 
@@ -87,8 +88,8 @@ def test_trials_that_take_turns_have_the_bits_of_lone_ones(tiny_dino, peft, obje
 
 
 def test_a_view_is_opened_once_a_step(tiny_dino, monkeypatch):
-    opened, real = [], Network.frozen_prefix
-    monkeypatch.setattr(Network, "opening", lambda *a: opened.append(real(*a)) or opened[-1])
+    opened, real = [], FusedViT.frozen_prefix
+    monkeypatch.setattr(FusedViT, "frozen_prefix", lambda *a: opened.append(real(*a)) or opened[-1])
     list(stack(network(tiny_dino), grid("adaptformer"), DATA).run())
     assert [len(frozen_prefix) for frozen_prefix in opened] == 3 * 3 * [
         3
@@ -124,7 +125,7 @@ def test_a_cpus_compiled_gradients_are_as_close_to_fp32_as_its_eager_ones(tiny_d
     expected = gradient(exact)
     eager = (gradient(low) - expected).norm() / expected.norm()
     with mock.patch("vpet_kernels.packed.round_eagerly", side_effect=AssertionError):
-        fused = (gradient(low.fused()) - expected).norm() / expected.norm()
+        fused = (gradient(low.with_compiled_backward()) - expected).norm() / expected.norm()
     assert 0 < fused < min(0.1, 1.2 * eager)
 
 

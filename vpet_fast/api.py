@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vpet_fast.cache import Cache
-from vpet_fast.config import default_cache, resolve
+from vpet_fast.cache import Cache, default_cache
+from vpet_fast.config import resolve
 from vpet_fast.data import open_dataset
 from vpet_fast.errors import VPetError
 from vpet_fast.launch import open_launcher

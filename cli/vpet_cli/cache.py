@@ -3,24 +3,17 @@
 import time
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from vpet_cli import options
 from vpet_cli.output import echo_json, table
+from vpet_fast.cache import KINDS, Cache, default_cache
 
-if TYPE_CHECKING:
-    from vpet_fast.cache import Cache
-
-KINDS = ("pixels", "features", "trained", "checkpoint", "outputs", "scores", "pseudo-labels")
 kinds = click.option("--kind", "kinds", multiple=True, type=click.Choice(KINDS), help="Only these entries.")
 
 
-def _open(folder: Path | None) -> "Cache":
-    from vpet_fast.cache import Cache
-    from vpet_fast.config import default_cache
-
+def _open(folder: Path | None) -> Cache:
     return Cache(folder or default_cache())
 
 

@@ -24,7 +24,7 @@ def inspect(path: str, cache: Path | None, as_json: bool) -> None:
     Decodes every image, counts classes and splits, and lists unreadable files and duplicates.
     Exits with status 1 if a sweep would stop.
     """
-    from vpet_fast.config import default_cache
+    from vpet_fast.cache import default_cache
     from vpet_fast.data import inspect_dataset
 
     found = inspect_dataset(path, cache or default_cache())

@@ -1,5 +1,5 @@
 """The cache: its keys, its folder, and the HDF5 file of an entry."""
 
-from vpet_fast.cache.store import Cache
+from vpet_fast.cache.store import KINDS, Cache, default_cache
 
-__all__ = ["Cache"]
+__all__ = ["KINDS", "Cache", "default_cache"]

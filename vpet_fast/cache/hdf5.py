@@ -22,6 +22,8 @@ _HASH_BYTES = 2**20
 
 
 class CacheEntry(NamedTuple):
+    """A job's result: JSON values and read-only arrays."""
+
     meta: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
@@ -84,7 +86,7 @@ class EntryWriter:
 
     @_uninterrupted()
     def reserve(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
-        """Room for up to shape[0] rows."""
+        """Makes room for up to shape[0] rows."""
         early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         dataset = self._layout.create_dataset(name, shape, dtype, dcpl=early, fill_time="never")
@@ -102,7 +104,7 @@ class EntryWriter:
         self._filled[name] = dataset, count + len(rows), hasher
 
     def add(self, name: str, array: np.ndarray) -> None:
-        """A whole array. To HDF5, one without axes has one."""
+        """Writes a whole array. A scalar is stored with one axis."""
         if not array.ndim:
             self._scalars.add(name)
         array = np.atleast_1d(array)
@@ -134,7 +136,10 @@ class EntryWriter:
 
 
 def read(file: BinaryIO, prefixes: tuple[str, ...], verified: set[Hashable]) -> CacheEntry | None:
-    """With the arrays whose names have these prefixes; None if damaged. `verified` remembers large arrays."""
+    """The entry with the arrays whose names have these prefixes, or None if it is damaged.
+
+    `verified` remembers the large arrays that this process has already checked.
+    """
     try:
         with _uninterrupted(), h5py.File(file) as stored:  # checks the length and the metadata
             if (version := int(stored.attrs["format"])) > FORMAT:
@@ -156,6 +161,18 @@ def read(file: BinaryIO, prefixes: tuple[str, ...], verified: set[Hashable]) -> 
             if array.nbytes > _RECHECKED_BYTES:
                 verified.add(mark)
     return CacheEntry(manifest["meta"], arrays)
+
+
+def is_foreign(path: Path) -> bool:
+    """True for a sound HDF5 file that is not a cache entry."""
+    with (
+        contextlib.suppress(OSError, RuntimeError),
+        path.open("rb") as file,
+        _uninterrupted(),
+        h5py.File(file) as stored,
+    ):
+        return "format" not in stored.attrs or "manifest" not in stored
+    return False
 
 
 def _hash(file: BinaryIO, offset: int, size: int) -> str:

@@ -1,30 +1,43 @@
 """A folder of immutable entries, one file each: CACHE/entries/KIND/KEY.h5.
 
 An entry is written under a scratch name and then linked, so it exists whole or not at all, and nothing needs
-a lock. Listing and pruning load neither HDF5 nor NumPy.
+a lock. Listing loads neither HDF5 nor NumPy.
 """
 
 import contextlib
 import os
-import socket
+import re
+import stat
 import time
-import uuid
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import psutil
-import xxhash
-
+from vpet_fast import atomic
 from vpet_fast.errors import VPetError
 
 if TYPE_CHECKING:
     from vpet_fast.cache.hdf5 import CacheEntry, EntryWriter
 
-STALE_SECONDS = 3600  # without a write, after which a scratch file's writer is taken for dead
+KINDS = ("pixels", "features", "trained", "checkpoint", "outputs", "scores", "pseudo-labels")
+_KEY = re.compile("[0-9a-f]{32}")
+
+
+def default_cache() -> Path:
+    """$VPET_CACHE, or else a folder that only its owner can open, since it holds the pixels of images."""
+    if named := os.environ.get("VPET_CACHE"):
+        return Path(named)
+    folder = Path.home() / ".cache" / "vpet-fast"
+    with contextlib.suppress(OSError):  # the first write reports a folder that cannot be made
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not (mode := folder.stat().st_mode) & stat.S_ISGID and mode & 0o077:  # setgid marks a shared one
+            folder.chmod(0o700)
+    return folder
 
 
 class EntryInfo(NamedTuple):
+    """One line of a listing."""
+
     kind: str
     key: str
     bytes: int
@@ -32,6 +45,8 @@ class EntryInfo(NamedTuple):
 
 
 class Cache:
+    """The entries under one folder. Any number of processes may use it at once."""
+
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
         self._verified: set[Hashable] = set()
@@ -40,7 +55,7 @@ class Cache:
         return self.root / "entries" / kind / f"{key}.h5"
 
     def read(self, kind: str, key: str, *prefixes: str) -> "CacheEntry | None":
-        """The entry, with the arrays whose names have these prefixes. A damaged one is removed: None."""
+        """The entry with the arrays whose names have these prefixes, or None. It removes a damaged one."""
         from vpet_fast.cache import hdf5
 
         path = self.path(kind, key)
@@ -65,22 +80,18 @@ class Cache:
         from vpet_fast.cache.hdf5 import EntryWriter
 
         path = self.path(kind, key)
-        scratch = path.with_name(f".{_host()}.{os.getpid()}.{uuid.uuid4().hex}.tmp")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.closing(EntryWriter(scratch)) as writer:
-                yield writer
-                writer.finish()
-            with contextlib.suppress(FileNotFoundError):  # tidied away: as if the entry were pruned at once
-                scratch.replace(path) if replace else _publish(scratch, path)
+            with atomic.scratch_in(path.parent) as scratch:
+                with contextlib.closing(EntryWriter(scratch)) as writer:
+                    yield writer
+                    writer.finish()
+                with contextlib.suppress(FileNotFoundError):  # tidied away, as if it were pruned at once
+                    scratch.replace(path) if replace else _publish(scratch, path)
         except OSError as error:
             raise VPetError(
                 f"cannot write to the cache {self.root}: {error.strerror or error}. "
                 "Finished work is kept; make room (vpet-fast cache prune) or choose another --cache"
             ) from error
-        finally:
-            with contextlib.suppress(OSError):
-                scratch.unlink()
 
     def remove(self, kind: str, key: str) -> None:
         try:
@@ -89,22 +100,24 @@ class Cache:
             raise VPetError(f"cannot remove the cache entry {error.filename}: {error.strerror}") from error
 
     def tidy(self) -> None:
-        """Removes the scratch files of dead writers: this host's at once, another's when they are stale."""
-        for scratch in self.root.glob("entries/*/.*.*.*.tmp"):
-            with contextlib.suppress(OSError, ValueError):
-                _, host, pid, _, _ = scratch.name.split(".")
-                dead = host == _host() and not psutil.pid_exists(int(pid))
-                if dead or time.time() - scratch.stat().st_mtime > STALE_SECONDS:
-                    scratch.unlink()
+        """Removes the scratch files of dead writers."""
+        for kind in KINDS:
+            atomic.remove_abandoned(self.root / "entries" / kind)
 
     def listing(self) -> list[EntryInfo]:
-        """Every entry, the most recently used first."""
+        """Every file that is named like an entry, the most recently used first."""
         found = []
-        for path in self.root.glob("entries/*/*.h5"):
-            with contextlib.suppress(FileNotFoundError):
-                status = path.stat()
-                found.append(EntryInfo(path.parent.name, path.stem, status.st_size, status.st_mtime))
+        for kind in KINDS:
+            for path in (self.root / "entries" / kind).glob("*.h5"):
+                with contextlib.suppress(FileNotFoundError):
+                    if _KEY.fullmatch(path.stem) and stat.S_ISREG((status := path.stat()).st_mode):
+                        found.append(EntryInfo(kind, path.stem, status.st_size, status.st_mtime))
         return sorted(found, key=lambda entry: -entry.used)
+
+    def _is_foreign(self, entry: EntryInfo) -> bool:
+        from vpet_fast.cache import hdf5
+
+        return hdf5.is_foreign(self.path(entry.kind, entry.key))
 
     def prune(
         self, kinds: tuple[str, ...] = (), older_than: float = 0, keep_bytes: float = 0, dry_run: bool = False
@@ -118,6 +131,7 @@ class Cache:
                 total > keep_bytes
                 and entry.kind in (kinds or [entry.kind])
                 and now - entry.used >= older_than
+                and not self._is_foreign(entry)
             ):
                 total -= entry.bytes
                 removed.append(entry)
@@ -128,12 +142,8 @@ class Cache:
         return removed
 
 
-def _host() -> str:
-    return xxhash.xxh32_hexdigest(socket.gethostname().encode())
-
-
 def _publish(scratch: Path, path: Path) -> None:
-    """Never replaces: a GPU's results differ in their last bits, and later entries rest on the first."""
+    """Keeps an existing entry: a GPU's results vary in their last bits, and later entries rest on it."""
     try:
         path.hardlink_to(scratch)
     except OSError:

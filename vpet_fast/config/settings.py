@@ -5,7 +5,6 @@ import difflib
 import hashlib
 import json
 import math
-import os
 import tomllib
 import types
 import typing
@@ -21,10 +20,6 @@ Spec = TypeVar("Spec", "Settings", "Grid")
 AUGMENTATIONS = ("none", "weak", "mild", "strong", "weak+strong")
 PRECISIONS = ("auto", "bf16", "fp16", "fp32", "fp32-int8")
 MAX_IMAGE_SIZE = 1024
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("VPET_CACHE") or Path.home() / ".cache" / "vpet-fast")
 
 
 def set_fields(instance: Any) -> dict[str, Any]:

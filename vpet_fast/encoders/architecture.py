@@ -1,12 +1,13 @@
-"""The shape of a plain ViT, read from a timm model, and the check that it is one."""
+"""The shape of a backbone, as jobs, recipes and the model file know it."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.errors import VPetError
+Weights = dict[str, Tensor]
+ROPE = "rope"  # a fused ViT's table of rotary positions, which is stored among its weights
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -15,19 +16,67 @@ ACTIVATIONS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """What every backbone states. A field that is None is left out of cache keys and checksums."""
+
+    fused: ClassVar[bool] = False  # whether the fused ViT runs it, and so whether tuners can hook its blocks
     image_size: int
-    patch: int
-    width: int
-    depth: int
-    heads: int
-    hidden: int  # the MLP's width
-    registers: int
-    activation: str  # timm's name for it
-    eps: float
+    width: int  # of the features
+    depth: int  # the number of blocks that tuners can hook
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # How timm builds it. A classic ViT needs neither, since its other fields say everything.
+    timm_model: str | None = None
+    timm_arguments: dict[str, Any] | None = field(default=None, hash=False)
+
+    @property
+    def flops(self) -> int:
+        """The FLOPs of one image's forward pass."""
+        raise NotImplementedError
+
+    @property
+    def saved_values(self) -> int:
+        """Roughly how many activations one image keeps for the backward pass."""
+        raise NotImplementedError
+
+    @property
+    def peak_values(self) -> int:
+        """The size of one image's largest activation."""
+        raise NotImplementedError
+
+    @property
+    def lora_layers(self) -> dict[str, str]:
+        """The attention layers that LoRA adapts, by the prefix of their trainables' names."""
+        raise NotImplementedError
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        """The names of the stored tensors that never train."""
+        raise NotImplementedError
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Architecture":
+        """The inverse of `dataclasses.asdict`."""
+        values: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+        return (ViTArchitecture if "patch" in values else TimmArchitecture)(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTArchitecture(Architecture):
+    """A ViT that the fused encoder runs."""
+
+    fused = True
+    patch: int
+    heads: int
+    hidden: int  # the width of the input of the MLP's last layer
+    registers: int
+    # One of ACTIVATIONS; "swiglu", with fc1 giving the gate and then the value; or "split_swiglu", in which
+    # fc1_g and fc1_x give them.
+    activation: str
+    eps: float
+    rotary: bool | None = None  # whether queries and keys are rotated by their patch's position
+    mean_pooled: bool | None = None  # whether the features are the patches' mean instead of the class token
 
     @property
     def grid(self) -> int:
@@ -35,7 +84,7 @@ class Architecture:
 
     @property
     def prefix(self) -> int:
-        """Tokens before the patches: the class token, then the registers."""
+        """The number of tokens before the patches: the class token, then the registers."""
         return 1 + self.registers
 
     @property
@@ -43,62 +92,79 @@ class Architecture:
         return self.prefix + self.grid**2
 
     @property
+    def layers(self) -> tuple[str, ...]:
+        """The names of a block's linear layers."""
+        first = ("mlp.fc1_g", "mlp.fc1_x") if self.activation == "split_swiglu" else ("mlp.fc1",)
+        return "attn.qkv", "attn.proj", *first, "mlp.fc2"
+
+    @property
+    def _expanded(self) -> int:
+        """The width of what the MLP's activation takes."""
+        return self.hidden * (1 if self.activation in ACTIVATIONS else 2)
+
+    @property
     def flops(self) -> int:
-        """Of one image's forward pass, in which the last block makes only keys and values."""
         n, d = self.tokens, self.width
-        block = 2 * n * d * (4 * d + 2 * self.hidden + 2 * n)
-        return (self.depth - 1) * block + 6 * n * d * d + 6 * self.image_size**2 * d
+        block = 2 * n * d * (4 * d + self._expanded + self.hidden + 2 * n)
+        last = block if self.mean_pooled else 6 * n * d * d  # the class token needs only keys and values
+        return (self.depth - 1) * block + last + 6 * self.image_size**2 * d
+
+    @property
+    def saved_values(self) -> int:
+        return self.tokens * (self.depth + 2) * (9 * self.width + self._expanded)
+
+    @property
+    def peak_values(self) -> int:
+        return self.tokens * self._expanded
+
+    @property
+    def lora_layers(self) -> dict[str, str]:
+        return {f"blocks.{i}": f"blocks.{i}.attn.qkv" for i in range(self.depth)}
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return (ROPE,) if self.rotary else ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimmArchitecture(Architecture):
+    """Any other timm model. Its figures are measured on one forward pass."""
+
+    depth: int = 0
+    measured: tuple[int, int, int]  # flops, saved_values and peak_values
+    attention_layers: tuple[str, ...]
+    buffer_names: tuple[str, ...]
+
+    @property
+    def flops(self) -> int:
+        return self.measured[0]
+
+    @property
+    def saved_values(self) -> int:
+        return self.measured[1]
+
+    @property
+    def peak_values(self) -> int:
+        return self.measured[2]
+
+    @property
+    def lora_layers(self) -> dict[str, str]:
+        return {name: name for name in self.attention_layers}
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return self.buffer_names
 
 
 @dataclass(frozen=True)
 class Backbone:
-    arch: Architecture
-    state: dict[str, Tensor]  # float32 on the CPU, under timm's names; empty if loaded without weights
+    """A pretrained model without its head."""
 
+    arch: Any  # an Architecture; tuners that hook blocks always get a ViTArchitecture
+    state: Weights  # float32 on the CPU, under timm's names; empty if it was loaded without weights
 
-_STEM = {"cls_token", "reg_token", "pos_embed", "patch_embed.proj", "norm_pre", "norm"}
-_BLOCK = {"norm1", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp.fc1", "mlp.fc2", "ls2"}
-
-
-def describe(name: str, model: Any, mean: tuple[float, ...], std: tuple[float, ...]) -> Architecture:
-    """Of a timm model without a head. Any part that the engine would not reproduce is refused."""
-    from timm import layers
-    from timm.models import vision_transformer as vit
-
-    def require(condition: bool, fault: str) -> None:
-        if not condition:
-            raise VPetError(f"backbone {name!r} is not a plain ViT: {fault}")
-
-    require(type(model) is vit.VisionTransformer, f"it is a {type(model).__name__}")
-    require(model.global_pool == "token", f"it pools by {model.global_pool!r}, not by the class token")
-    require(not isinstance(model.norm, nn.Identity), "it has no final norm")
-    activations = {nn.GELU: "gelu", layers.GELU: "gelu", layers.GELUTanh: "gelu_tanh"}
-    activations[layers.get_act_layer("quick_gelu")] = "quick_gelu"
-    norms = (nn.LayerNorm, layers.LayerNorm)
-    parts = (layers.PatchEmbed, vit.Block, vit.Attention, layers.Mlp, vit.LayerScale, *norms, *activations)
-    inert = (nn.Sequential, nn.Linear, nn.Conv2d, nn.Identity, nn.Dropout, layers.DropPath)
-    for path, module in list(model.named_modules())[1:]:
-        require(type(module) in (*parts, *inert), f"its {path} is a {type(module).__name__}")
-        if isinstance(module, norms):
-            require(module.elementwise_affine and module.eps == model.norm.eps, f"its {path} differs")
-    for key in model.state_dict():
-        owner = key.removesuffix(".weight").removesuffix(".bias").removesuffix(".gamma")
-        known = owner.split(".", 2)[2] in _BLOCK if key.startswith("blocks.") else owner in _STEM
-        require(known, f"it has a {owner}")
-    block, (rows, columns) = model.blocks[0], model.patch_embed.patch_size
-    require(rows == columns and model.patch_embed.proj.in_channels == 3, "its patches are not square RGB")
-    require(model.pos_embed is not None, "it has no learned positions")
-    require(block.attn.qkv.out_features == 3 * model.embed_dim, "its attention changes the width")
-    return Architecture(
-        image_size=model.patch_embed.img_size[0],
-        patch=rows,
-        width=model.embed_dim,
-        depth=len(model.blocks),
-        heads=block.attn.num_heads,
-        hidden=block.mlp.fc1.out_features,
-        registers=model.num_reg_tokens,
-        activation=activations[type(block.mlp.act)],
-        eps=model.norm.eps,
-        mean=tuple(mean),
-        std=tuple(std),
-    )
+    @property
+    def parameters(self) -> Weights:
+        """The weights that may train."""
+        buffers = set(self.arch.buffers)
+        return {name: weight for name, weight in self.state.items() if name not in buffers}

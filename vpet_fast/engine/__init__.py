@@ -1,13 +1,11 @@
 """Training and inference for stacks of trials."""
 
 from vpet_fast.engine.infer import InferenceModel
-from vpet_fast.engine.network import Network
 from vpet_fast.engine.stacks import Stack, stack, stack_depth
 from vpet_fast.engine.train import Trainer, TrainingData, stack_key
 
 __all__ = [
     "InferenceModel",
-    "Network",
     "Stack",
     "Trainer",
     "TrainingData",

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vpet_fast.encoders import Encoder
 from vpet_fast.engine.loader import BatchLoader
-from vpet_fast.engine.network import Network
 from vpet_fast.tuners import Tuner, Weights
 
 GPU_TOKENS = 2**16  # in a batch: enough to fill it
@@ -17,27 +17,28 @@ FEATURE_BATCH = 4096
 
 
 class InferenceModel:
-    """One trial's trainables on a network; folded into its weights where the tuner allows."""
+    """One trial's trainables on a encoder; folded into its weights where the tuner allows."""
 
-    def __init__(self, network: Network, tuner: Tuner, params: Weights) -> None:
-        merged = tuner.merge(network.backbone, params)
-        self.tuner, self.runtime = tuner, network.runtime
-        self.network, self.hooks = (network, tuner) if merged is None else (network.replaced(merged), _PLAIN)
+    def __init__(self, encoder: Encoder, tuner: Tuner, params: Weights) -> None:
+        merged = tuner.merge(encoder.backbone, params)
+        self.tuner, self.runtime = tuner, encoder.runtime
+        self.encoder, self.hooks = (encoder, tuner) if merged is None else (encoder.replaced(merged), _PLAIN)
         needed = {name: p for name, p in params.items() if merged is None or name.startswith("head.")}
         self.params = {name: p[None].to(self.runtime.device) for name, p in needed.items()}
-        token_bytes = network.arch.hidden * self.runtime.dtype.itemsize
-        self.batch = max(
-            1, (GPU_TOKENS if self.runtime.gpu else CPU_BYTES // token_bytes) // network.arch.tokens
-        )
+        arch = encoder.arch
+        if self.runtime.gpu:
+            self.batch = max(1, GPU_TOKENS // (arch.tokens if arch.fused else (arch.image_size // 16) ** 2))
+        else:
+            self.batch = max(1, CPU_BYTES // (arch.peak_values * self.runtime.dtype.itemsize))
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, compiled: bool = False) -> tuple[Tensor, Tensor | None]:
         """uint8 [B, 3, S, S] pixels or [B, D] frozen features -> features, and logits if there is a head."""
         x = inputs[None].to(self.runtime.device)
         if x.dtype == torch.uint8:
-            x = self.network.features(x, self.hooks, self.params, compiled=compiled)
+            x = self.encoder.features(x, self.hooks, self.params, compiled=compiled)
         x = x.float()
-        return x[0], self.network.logits(x, self.tuner, self.params)[0] if self.params else None
+        return x[0], self.encoder.logits(x, self.tuner, self.params)[0] if self.params else None
 
     def stream(self, inputs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """The same for any number of inputs, in pieces and on the host."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vpet_fast.config import Trial
-from vpet_fast.engine.network import Network
+from vpet_fast.encoders import Encoder
 from vpet_fast.engine.train import PrefixCache, Trainer, TrainingData, initial
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS
@@ -15,22 +15,21 @@ WAITING_BYTES = 2**28  # of the trainables and optimiser states of the trials th
 ROUND_FLOPS = 3e13  # of a step of them all, since progress and checkpoints wait for that
 
 
-def _at_once(network: Network, trial: Trial) -> bool:
+def _at_once(encoder: Encoder, trial: Trial) -> bool:
     """One trial keeps a CPU busy, unless it is a probe of cached features."""
-    return network.runtime.gpu or (TUNERS[trial.peft].kind, trial.objective) == ("probe", "supervised")
+    return encoder.runtime.gpu or (TUNERS[trial.peft].kind, trial.objective) == ("probe", "supervised")
 
 
-def stack_depth(network: Network, trial: Trial, count: int, classes: int) -> int:
+def stack_depth(encoder: Encoder, trial: Trial, count: int, classes: int) -> int:
     """How many of `count` trials like this one to train together, in stacks of one size if possible."""
-    runtime, arch, tuner = network.runtime, network.arch, TUNERS[trial.peft]
-    if count == 1 or (tuner.kind == "probe" and _at_once(network, trial)):
+    runtime, arch, tuner = encoder.runtime, encoder.arch, TUNERS[trial.peft]
+    if count == 1 or (tuner.kind == "probe" and _at_once(encoder, trial)):
         return count
-    trainables = sum(p.numel() for p in initial(network, trial, classes).values())
+    trainables = sum(p.numel() for p in initial(encoder, trial, classes).values())
     views = OBJECTIVES[trial.objective].views(trial).values()
     if runtime.gpu:
-        rows = trial.batch * arch.tokens * sum(view.grad for view in views)
-        # A block saves 9 D and the MLP's hidden layer for each token, and more if its weights train.
-        saved = rows * (arch.depth + 2) * (9 * arch.width + arch.hidden) * runtime.dtype.itemsize
+        saved = trial.batch * sum(view.grad for view in views) * arch.saved_values * runtime.dtype.itemsize
+        # Weights that train need their inputs kept too, and each trainable has a gradient and two moments.
         saved += saved // 2 * (tuner.kind == "full") + 20 * trainables
         fits = int(0.7 * runtime.free_memory() / saved)
     else:
@@ -45,9 +44,9 @@ class RoundRobinTrainer:
     They share their views of the step's images, and the forward pass up to the first trainable.
     """
 
-    def __init__(self, network: Network, trials: Sequence[Trial], data: TrainingData) -> None:
+    def __init__(self, encoder: Encoder, trials: Sequence[Trial], data: TrainingData) -> None:
         self.seen: PrefixCache = {}
-        self.trainers = [Trainer(network, [trial], data, self.seen) for trial in trials]
+        self.trainers = [Trainer(encoder, [trial], data, self.seen) for trial in trials]
         self.done = 0
 
     def run(self) -> Iterator[int]:
@@ -68,6 +67,6 @@ class RoundRobinTrainer:
 Stack = Trainer | RoundRobinTrainer
 
 
-def stack(network: Network, trials: Sequence[Trial], data: TrainingData) -> Stack:
+def stack(encoder: Encoder, trials: Sequence[Trial], data: TrainingData) -> Stack:
     """Of trials with one `stack_key`."""
-    return (Trainer if _at_once(network, trials[0]) else RoundRobinTrainer)(network, trials, data)
+    return (Trainer if _at_once(encoder, trials[0]) else RoundRobinTrainer)(encoder, trials, data)

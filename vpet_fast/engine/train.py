@@ -12,8 +12,8 @@ from torch import Tensor
 from vpet_fast.config import Trial
 from vpet_fast.data.augment import augment
 from vpet_fast.devices.runtime import GraphRunner
+from vpet_fast.encoders import Encoder, FrozenPrefix
 from vpet_fast.engine.loader import BatchLoader, shuffled
-from vpet_fast.engine.network import FrozenPrefix, Network
 from vpet_fast.engine.optimizer import StackOptimizer
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
 from vpet_fast.tuners import TUNERS, Weights
@@ -46,11 +46,11 @@ def stack_key(trial: Trial) -> tuple[object, ...]:
     return replace(trial, lr=0.0, rank=None, drop_path=0.0, augment="", seed=0), views
 
 
-def initial(network: Network, trial: Trial, classes: int) -> Weights:
+def initial(encoder: Encoder, trial: Trial, classes: int) -> Weights:
     """The trainables of the trial's tuner and head."""
     tuner, rng = TUNERS[trial.peft], torch.Generator().manual_seed(trial.seed)
-    start = tuner.init(network.backbone, trial.rank or tuner.rank or 0, rng)
-    return start | tuner.init_head(network.arch.width, classes, rng)
+    start = tuner.init(encoder.backbone, trial.rank or tuner.rank or 0, rng)
+    return start | tuner.init_head(encoder.arch.width, classes, rng)
 
 
 def _stack(rows: Sequence[Weights], device: torch.device) -> Weights:
@@ -75,17 +75,17 @@ class Trainer:
     """
 
     def __init__(
-        self, network: Network, trials: Sequence[Trial], data: TrainingData, shared: PrefixCache | None = None
+        self, encoder: Encoder, trials: Sequence[Trial], data: TrainingData, shared: PrefixCache | None = None
     ) -> None:
         """`shared` is for trainers that keep in step; their owner clears it after each."""
         assert len({stack_key(trial) for trial in trials}) == 1
-        self.network, self.runtime, self.trials = network, network.runtime, trials
+        self.encoder, self.runtime, self.trials = encoder, encoder.runtime, trials
         self.tuner, self.objective = TUNERS[trials[0].peft], OBJECTIVES[trials[0].objective]
-        device, arch = self.runtime.device, network.arch
+        device, arch = self.runtime.device, encoder.arch
         sizes = Sizes(data.classes, arch.width, 0 if data.unlabeled is None else len(data.unlabeled))
 
         starts = [
-            initial(network, trial, data.classes) | self.objective.init_params(sizes) for trial in trials
+            initial(encoder, trial, data.classes) | self.objective.init_params(sizes) for trial in trials
         ]
         self.shapes = [{name: p.shape for name, p in start.items()} for start in starts]
         self.params = {name: p.requires_grad_() for name, p in _stack(starts, device).items()}
@@ -108,7 +108,7 @@ class Trainer:
         flops = 2 * arch.flops * len(trials) * trials[0].batch * steps
         self.compiled = self.runtime.compiled and flops >= WORTH_COMPILING
         if flops >= WORTH_FUSING and self.tuner.kind == "peft" and self.runtime.fuses:
-            self.network = network.fused()
+            self.encoder = encoder.with_compiled_backward()
         self.augment: Callable[..., Tensor] = (
             self.runtime.compile(augment) if self.compiled and steps >= LONG_RUN else augment
         )
@@ -135,7 +135,7 @@ class Trainer:
     def _keys(self, first: int) -> Tensor:
         """[KEY_STEPS, views + depth + 1, T]: each step's keys for its views, the blocks and the head."""
         steps = torch.arange(first, first + KEY_STEPS, device=self.runtime.device)
-        keys = noise.bits(noise.fold(self.trial_seeds, steps[:, None]), self.network.arch.depth + 2)
+        keys = noise.bits(noise.fold(self.trial_seeds, steps[:, None]), self.encoder.arch.depth + 2)
         return torch.cat([noise.bits(keys[..., 0], len(self.views[0])), keys[..., 1:]], -1).mT.contiguous()
 
     def _inputs(self, images: dict[str, Tensor], keys: dict[str, Tensor], seen: PrefixCache) -> FrozenPrefix:
@@ -147,7 +147,7 @@ class Trainer:
                     x = images[name][self.seeds.index(trial.seed)]
                     if x.dtype == torch.uint8:
                         x = self.augment(x, keys[name][t], views[name].augment, trial.flip)
-                        seen[which] = self.network.frozen_prefix(
+                        seen[which] = self.encoder.frozen_prefix(
                             x[None], self.tuner, self.params, self.compiled
                         )
                     else:
@@ -165,7 +165,7 @@ class Trainer:
         targets: Tensor,
         *unlabeled: Tensor,
     ) -> None:
-        network, views, batch = self.network, self.views[0], self.trials[0].batch
+        encoder, views, batch = self.encoder, self.views[0], self.trials[0].batch
         sources = {"labeled": (rows, images), "unlabeled": unlabeled}
         image_keys = dict(zip(views, keys[: len(views)], strict=True))
         batches = {}
@@ -180,8 +180,8 @@ class Trainer:
                 if x[0].ndim == 3:  # a probe's cached features
                     features = x[0].float()
                 else:
-                    features = network.features(x, self.tuner, self.params, dropout, drop_path, self.compiled)
-                logits = network.logits(features, self.tuner, self.params, dropout)
+                    features = encoder.features(x, self.tuner, self.params, dropout, drop_path, self.compiled)
+                logits = encoder.logits(features, self.tuner, self.params, dropout)
             for name, *outputs in zip(names, logits.split(batch, 1), features.split(batch, 1), strict=True):
                 source = views[name].source
                 known = targets[self.seed_of] if source == "labeled" else None

@@ -1,6 +1,7 @@
 """The units of work. Each makes one cache entry, keyed by all that determines it."""
 
-from vpet_fast.jobs.base import Job, JobContext
+from vpet_fast.jobs.base import Job
+from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.ensembling import PseudoLabels, SmoothedLabels
 from vpet_fast.jobs.evaluation import Outputs, Scores
 from vpet_fast.jobs.inputs import Features, Inputs, Pixels

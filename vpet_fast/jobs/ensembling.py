@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from vpet_fast.devices import Runtime
-from vpet_fast.jobs.base import Job, JobContext
+from vpet_fast.jobs.base import Job
+from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.evaluation import Outputs
 from vpet_fast.jobs.training import Labels
 from vpet_fast.labeling import ensemble, propagation
@@ -25,6 +26,7 @@ class PseudoLabels(Job):
     """
 
     kind = "pseudo-labels"
+    version = 2
     rule: str
     teachers: tuple[Outputs, ...]
 

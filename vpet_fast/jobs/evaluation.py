@@ -8,7 +8,8 @@ import torch
 
 from vpet_fast import validators
 from vpet_fast.devices import Runtime
-from vpet_fast.jobs.base import Job, JobContext
+from vpet_fast.jobs.base import Job
+from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.inputs import Inputs, Pixels
 from vpet_fast.jobs.training import Train
 
@@ -20,6 +21,7 @@ class Outputs(Job):
     """Arrays "logits", float32 [N, C], and if asked "features", float16 [N, D]."""
 
     kind = "outputs"
+    version = 2
     as_input = "features"
     model: Train
     inputs: Inputs
@@ -56,6 +58,7 @@ class Scores(Job):
     """The seven validators in its meta; NaN for a trial that diverged."""
 
     kind = "scores"
+    version = 2
     outputs: Outputs
 
     @property

@@ -1,13 +1,25 @@
-"""Ties a user's own tuner or objective to its code, so that editing it is never answered from the cache."""
+"""Ties a tuner or objective to its code and constants, so that an edit is never answered from the cache."""
 
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
 
 def fingerprint(method: object) -> Any:
-    """JSON that changes with the instance's attributes, its classes' code, and what that code refers to."""
-    return _describe(method, type(method).__module__, set())
+    """JSON that changes with the instance's attributes and with what its classes compute.
+
+    For a user's class that is its code and all that the code refers to. For a built-in one it is the numeric
+    constants of its module; `Train.version` stands for its code, so that keys outlast a new Python.
+    """
+    modules = {cls.__module__ for cls in type(method).__mro__ if cls.__module__.startswith("vpet_fast.")}
+    constants = {
+        f"{module.rpartition('.')[2]}.{name}": value
+        for module in modules
+        for name, value in vars(sys.modules[module]).items()
+        if name.isupper() and isinstance(value, int | float)
+    }
+    return _describe(method, type(method).__module__, set()), constants
 
 
 def _describe(value: Any, home: str, seen: set[int]) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 from vpet_fast.data import Images, Unreadable
 from vpet_fast.encoders import BackboneRef
 from vpet_fast.engine import InferenceModel
-from vpet_fast.jobs.base import Job, JobContext
+from vpet_fast.jobs.base import Job
+from vpet_fast.jobs.context import JobContext
 from vpet_fast.tuners import TUNERS
 
 _CHUNK = 16  # images; few, so that the decoders still have work while these are written
@@ -21,6 +22,7 @@ class Pixels(Job):
     """Array "inputs", uint8 [N, 3, size, size], without the images in meta["skipped"]: (row, reason)."""
 
     kind = "pixels"
+    version = 2
     images: Images
     size: int
 
@@ -50,6 +52,7 @@ class Features(Job):
     """Array "inputs", float16 [N, D]: the frozen backbone's features."""
 
     kind = "features"
+    version = 2
     backbone: BackboneRef
     precision: str
     pixels: Pixels
@@ -68,7 +71,7 @@ class Features(Job):
 
     def run(self, context: JobContext) -> None:
         pixels, done = context.read(self.pixels, "inputs").arrays["inputs"], 0
-        model = InferenceModel(context.network(self.backbone, self.precision), TUNERS["linear"], {})
+        model = InferenceModel(context.encoder(self.backbone, self.precision), TUNERS["linear"], {})
         with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("inputs", (len(pixels), self.backbone.arch.width), np.float16)
             for features, _ in model.stream(pixels):

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from vpet_fast.config import Trial, digest
-from vpet_fast.encoders import BackboneRef
+from vpet_fast.encoders import BackboneRef, block
 from vpet_fast.engine import InferenceModel, Stack, TrainingData, stack, stack_depth, stack_key
 from vpet_fast.errors import VPetError
-from vpet_fast.jobs.base import Job, JobContext
+from vpet_fast.jobs.base import Job
+from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.fingerprint import fingerprint
 from vpet_fast.jobs.inputs import Pixels
 from vpet_fast.objectives import OBJECTIVES
@@ -32,6 +33,8 @@ def image_passes(trial: Trial) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """An array of labels or row numbers as a job's field."""
+
     values: np.ndarray  # int64
 
     @cached_property
@@ -44,6 +47,7 @@ class Train(Job):
     """Arrays "param/NAME", the trainables after the last step, and "loss", [steps]."""
 
     kind = "trained"
+    version = 2
     backbone: BackboneRef
     precision: str
     trial: Trial
@@ -55,7 +59,7 @@ class Train(Job):
 
     def _fields(self) -> dict[str, Any]:
         code = fingerprint(TUNERS[self.trial.peft]), fingerprint(OBJECTIVES[self.trial.objective])
-        return super()._fields() | {"code": code}
+        return super()._fields() | {"code": code, "dropout": block.DROPOUT}
 
     @property
     def group(self) -> Hashable:
@@ -79,7 +83,7 @@ class Train(Job):
 
     def model(self, context: JobContext) -> InferenceModel:
         return InferenceModel(
-            context.network(self.backbone, self.precision), TUNERS[self.trial.peft], self.params(context)
+            context.encoder(self.backbone, self.precision), TUNERS[self.trial.peft], self.params(context)
         )
 
     @classmethod
@@ -98,9 +102,9 @@ class Train(Job):
             first.classes,
             array(first.unlabeled, "inputs") if first.unlabeled else None,
         )
-        network = context.network(first.backbone, first.precision)
+        encoder = context.encoder(first.backbone, first.precision)
         largest = max((job.trial for job in jobs), key=lambda trial: trial.rank or 0)
-        depth = stack_depth(network, largest, len(jobs), first.classes)
+        depth = stack_depth(encoder, largest, len(jobs), first.classes)
         while waiting := context.missing(waiting):
             try:
                 done = _train_stack(waiting[:depth], data, context)
@@ -112,7 +116,7 @@ class Train(Job):
                         f"batch {first.trial.batch}: free some, or lower the batch or the image size"
                     ) from error
                 depth //= 2
-            if network.runtime.gpu:
+            if encoder.runtime.gpu:
                 gc.collect()  # the last stack's graph and its memory
 
 
@@ -121,7 +125,7 @@ def _begin(jobs: Sequence[Train], data: TrainingData, context: JobContext) -> tu
     saved = {job: context.cache.read(CHECKPOINT, job.digest, "") for job in jobs}
     reached = {job: entry.meta["done"] if entry else 0 for job, entry in saved.items()}
     first, alike = jobs[0], [job for job in jobs if reached[job] == reached[jobs[0]]]
-    trainer = stack(context.network(first.backbone, first.precision), [job.trial for job in alike], data)
+    trainer = stack(context.encoder(first.backbone, first.precision), [job.trial for job in alike], data)
     trainer.done = reached[first]
     for t, job in enumerate(alike):
         checkpoint = saved[job]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vpet_fast.atomic import replacing
-from vpet_fast.cache import Cache
-from vpet_fast.config import default_cache, digest, resolve
+from vpet_fast.cache import Cache, default_cache
+from vpet_fast.config import digest, resolve
 from vpet_fast.data import Dataset, open_dataset
 from vpet_fast.devices.versions import versions
 from vpet_fast.errors import VPetError

@@ -14,7 +14,7 @@ from vpet_fast.data import find_images
 from vpet_fast.data import read_images
 from vpet_fast.data.decode import ImageSource
 from vpet_fast.engine import InferenceModel
-from vpet_fast.engine import Network
+from vpet_fast.encoders import create_encoder, Encoder
 from vpet_fast.devices import Runtime
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.model_file import StoredModel, read_model
@@ -42,7 +42,7 @@ def load(source: str | os.PathLike[str], device: str | None = None, precision: s
 class Classifier:
     def __init__(self, stored: StoredModel, runtime: Runtime) -> None:
         self.classes, self.image_size = stored.classes, stored.backbone.arch.image_size
-        self._model = InferenceModel(Network(stored.backbone, runtime), stored.tuner, stored.params)
+        self._model = InferenceModel(create_encoder(stored.backbone, runtime), stored.tuner, stored.params)
 
     def predict(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Any:
         """A `Prediction` for one image, and a list of them for a folder or several images.

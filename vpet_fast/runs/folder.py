@@ -104,7 +104,7 @@ def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredMode
     for name in OBJECTIVES[job.trial.objective].init_params(Sizes(job.classes, backbone.arch.width, 1)):
         del params[name]  # they serve only the loss
     if job.trial.peft == "full":  # the pretrained weights would double the file for nothing
-        backbone = Backbone(backbone.arch, {name: params.pop(name) for name in backbone.state})
+        backbone = Backbone(backbone.arch, backbone.state | {n: params.pop(n) for n in backbone.parameters})
     classes = outcome.builder.data.classes
     return StoredModel(run_id, classes, job.backbone.name, backbone, job.trial.peft, params)
 

@@ -1,6 +1,5 @@
 """model.safetensors: a trained model with all that it needs to predict."""
 
-import dataclasses
 import json
 import os
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from vpet_fast.encoders import Architecture
 from vpet_fast.encoders import Backbone
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.files import FORMAT, MODEL, parse_header, read_results
-from vpet_fast.config import digest
+from vpet_fast.config import digest, set_fields
 from vpet_fast.tuners import TUNERS
 from vpet_fast.tuners import Tuner
 from vpet_fast.tuners import Weights
@@ -66,7 +65,7 @@ class StoredModel:
             "run_id": self.run_id,
             "classes": self.classes,
             "backbone": self.backbone_name,
-            "architecture": dataclasses.asdict(self.backbone.arch),
+            "architecture": set_fields(self.backbone.arch),
             "peft": self.peft,
             "preprocessing": self.preprocessing,
             "checksum": self.checksum,
@@ -109,8 +108,8 @@ def read_model(source: str | os.PathLike[str]) -> StoredModel:
         return {name.removeprefix(prefix): w for name, w in tensors.items() if name.startswith(prefix)}
 
     try:
-        arch: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in header["architecture"].items()}
-        backbone, classes = Backbone(Architecture(**arch), part("backbone.")), tuple(header["classes"])
+        backbone = Backbone(Architecture.from_json(header["architecture"]), part("backbone."))
+        classes = tuple(header["classes"])
         model = StoredModel(
             header["run_id"], classes, header["backbone"], backbone, header["peft"], part("trained.")
         )

@@ -1,8 +1,9 @@
 """PEFT methods by name. To add one, subclass `Tuner` and put an instance in `TUNERS`."""
 
+from vpet_fast.encoders import Weights
+from vpet_fast.encoders.block import Block
 from vpet_fast.tuners.adaptformer import AdaptFormer
 from vpet_fast.tuners.base import Tuner, per_block
-from vpet_fast.tuners.block import Block, Weights
 from vpet_fast.tuners.convpass import ConvPass
 from vpet_fast.tuners.fact import FacTTT
 from vpet_fast.tuners.lora import LoRA

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
-from vpet_fast.encoders import Backbone
+from vpet_fast.encoders import Backbone, Weights
+from vpet_fast.encoders.block import Block
 from vpet_fast.tuners.base import Tuner, kaiming, per_block
-from vpet_fast.tuners.block import Block, Weights
 from vpet_kernels.adapter import adapter
 
 SCALE = 0.1
 
 
 class AdaptFormer(Tuner):
+    """Adds SCALE * up(dropout(relu(down(x)))) to each block's output."""
+
     rank = 16
     lr = 1e-2  # SCALE slows it tenfold
     augment = "mild"
@@ -30,7 +32,7 @@ class AdaptFormer(Tuner):
 
     def beside_mlp(self, block: Block, x: Tensor, normed: Tensor, out: Tensor) -> Tensor:
         _, batch, tokens, width = x.shape
-        alive, layer_scale = block.survival(batch), block.weights.get("ls2.gamma")
+        alive, layer_scale = block.survival(batch), block.layer_scale("ls2")
         out = adapter(
             x.flatten(1, 2),
             out.flatten(1, 2),

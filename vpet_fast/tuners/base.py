@@ -7,17 +7,17 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from vpet_fast.encoders import Backbone
-from vpet_fast.tuners.block import Block, Weights
+from vpet_fast.encoders import Architecture, Backbone, Weights
+from vpet_fast.encoders.block import Block
 
 
 class Tuner:
     """A PEFT method: its trainables, and hooks that by default leave the block as it is.
 
-    Activations are [T, B, N, D]. In the last block, from the attention on, N is 1: the class token.
+    Activations are [T, B, N, D]. If the features are the class token, N is 1 from the last attention on.
     """
 
-    # Chooses the learning rates and epochs of a grid. A probe leaves the backbone alone.
+    # The kind chooses a grid's learning rates and epochs. A probe leaves the backbone alone.
     kind: ClassVar[Literal["peft", "full", "probe"]] = "peft"
     # The rank where a grid names none; None if the method has no rank to search. Trials of different ranks
     # share a stack by zero padding, so the padding must change no output and receive no gradient.
@@ -34,7 +34,14 @@ class Tuner:
         """
         return {}
 
+    def suits(self, arch: Architecture) -> bool:
+        """True if the method can tune this backbone. Only the fused ViT calls the block hooks."""
+        return arch.fused or not any(
+            map(self.overrides, ("enter", "linear", "beside_attention", "beside_mlp"))
+        )
+
     def init_head(self, width: int, classes: int, rng: torch.Generator) -> Weights:
+        """The head's trainables, for features of `width`."""
         return {"head.weight": torch.zeros(classes, width), "head.bias": torch.zeros(classes)}
 
     def enter(self, block: Block, x: Tensor) -> Tensor:
@@ -42,7 +49,7 @@ class Tuner:
         return x
 
     def linear(self, block: Block, name: str, x: Tensor) -> Tensor:
-        """The layer "attn.qkv", "attn.proj", "mlp.fc1" or "mlp.fc2"."""
+        """Applies the layer `name`, which is one of `block.arch.layers`."""
         return block.linear(name, x)
 
     def beside_attention(self, block: Block, x: Tensor, normed: Tensor, out: Tensor) -> Tensor:
@@ -50,6 +57,7 @@ class Tuner:
         return out
 
     def beside_mlp(self, block: Block, x: Tensor, normed: Tensor, out: Tensor) -> Tensor:
+        """The residual stream after the MLP, with the arguments of `beside_attention`."""
         return out
 
     def head(self, block: Block, features: Tensor) -> Tensor:
@@ -57,7 +65,7 @@ class Tuner:
         return block.linear("head", features)
 
     def overrides(self, hook: str, base: "type[Tuner] | None" = None) -> bool:
-        """Whether that hook is not `base`'s, by default this class's. The engine cuts past idle hooks."""
+        """True if `hook` differs from that of `base`, by default `Tuner`. The encoder skips the others."""
         return hook in self.__dict__ or getattr(type(self), hook) is not getattr(base or Tuner, hook)
 
     def wraps(self, name: str) -> bool:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.encoders import ACTIVATIONS, Backbone
+from vpet_fast.encoders import ACTIVATIONS, Backbone, Weights
+from vpet_fast.encoders.block import Block
 from vpet_fast.tuners.base import Tuner, per_block, xavier
-from vpet_fast.tuners.block import Block, Weights
 from vpet_kernels.linear import Linear, linear
 
 WIDTH = 8
@@ -15,6 +15,8 @@ quick_gelu = ACTIVATIONS["quick_gelu"]
 
 
 class ConvPass(Tuner):
+    """Adds two bypasses of width WIDTH to each block."""
+
     lr = 2e-4  # at 1e-3, SCALE makes it collapse on distorted views
     augment = "mild"
 

@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from vpet_fast.encoders import Backbone
+from vpet_fast.encoders import Backbone, Weights
+from vpet_fast.encoders.block import Block
 from vpet_fast.errors import VPetError
 from vpet_fast.tuners.base import Tuner, per_block, xavier
-from vpet_fast.tuners.block import Block, Weights
 from vpet_kernels.linear import Linear, linear
 
 RANK = 8
-LAYERS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 
 
 class FacTTT(Tuner):
+    """The tensor-train form of FacT, of rank RANK."""
+
     augment = "mild"
 
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
@@ -27,7 +28,9 @@ class FacTTT(Tuner):
             return torch.cat([xavier(RANK, RANK, rng) for _ in range(rows * columns)], int(columns > 1))
 
         shared = {"shared.u": xavier(RANK, d, rng), "shared.v": torch.zeros(d, RANK)}
-        return shared | per_block(backbone, lambda: {f"{name}.core": cores(name) for name in LAYERS})
+        return shared | per_block(
+            backbone, lambda: {f"{name}.core": cores(name) for name in backbone.arch.layers}
+        )
 
     def linear(self, block: Block, name: str, x: Tensor) -> Tensor:
         trials, d = len(x), block.arch.width
@@ -38,7 +41,9 @@ class FacTTT(Tuner):
 
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
         merged = {}
-        for layer in (f"blocks.{i}.{name}" for i in range(backbone.arch.depth) for name in LAYERS):
+        for layer in (
+            f"blocks.{i}.{name}" for i in range(backbone.arch.depth) for name in backbone.arch.layers
+        ):
             cores = params[f"{layer}.core"].unflatten(1, (-1, RANK)).unflatten(0, (-1, RANK))
             change = torch.einsum("dr,oris,se->odie", params["shared.v"], cores, params["shared.u"])
             merged[f"{layer}.weight"] = backbone.state[f"{layer}.weight"] + change.flatten(2).flatten(0, 1)

@@ -3,21 +3,28 @@
 import torch
 from torch import Tensor
 
-from vpet_fast.encoders import Backbone
-from vpet_fast.tuners.base import Tuner, kaiming, per_block
-from vpet_fast.tuners.block import Block, Weights
+from vpet_fast.encoders import Architecture, Backbone, Weights
+from vpet_fast.encoders.block import Block
+from vpet_fast.tuners.base import Tuner, kaiming
 from vpet_kernels.lora import lora
 
 
 class LoRA(Tuner):
+    """On a backbone that is not fused, peft applies the same update to each attention layer."""
+
     rank = 4
     augment = "mild"
 
+    def suits(self, arch: Architecture) -> bool:
+        return arch.fused or (type(self) is LoRA and bool(arch.lora_layers))
+
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
-        d = backbone.arch.width
-        return per_block(
-            backbone, lambda: {"lora.a": kaiming(rank, d, rng), "lora.b": torch.zeros(3 * d, rank)}
-        )
+        params = {}
+        for prefix, layer in backbone.arch.lora_layers.items():
+            outputs, inputs = backbone.state[f"{layer}.weight"].shape[:2]
+            params[f"{prefix}.lora.a"] = kaiming(rank, inputs, rng)
+            params[f"{prefix}.lora.b"] = torch.zeros(outputs, rank)
+        return params
 
     def linear(self, block: Block, name: str, x: Tensor) -> Tensor:
         if name != "attn.qkv":
@@ -32,11 +39,10 @@ class LoRA(Tuner):
 
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
         merged = {}
-        for i in range(backbone.arch.depth):
-            name, a, b = (
-                f"blocks.{i}.attn.qkv.weight",
-                params[f"blocks.{i}.lora.a"],
-                params[f"blocks.{i}.lora.b"],
+        for prefix, layer in backbone.arch.lora_layers.items():
+            weight, a, b = (
+                backbone.state[f"{layer}.weight"],
+                *(params[f"{prefix}.lora.{side}"] for side in "ab"),
             )
-            merged[name] = torch.addmm(backbone.state[name], b, a)
+            merged[f"{layer}.weight"] = torch.addmm(weight.flatten(1), b, a).view(weight.shape)
         return merged

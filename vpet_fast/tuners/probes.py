@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.encoders import Backbone
+from vpet_fast.encoders import Backbone, Weights
+from vpet_fast.encoders.block import Block
 from vpet_fast.tuners.base import Tuner, kaiming
-from vpet_fast.tuners.block import Block, Weights
 
 
 class LinearProbe(Tuner):
+    """Trains only the linear head."""
+
     kind = "probe"
 
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
@@ -17,6 +19,8 @@ class LinearProbe(Tuner):
 
 
 class MLPProbe(LinearProbe):
+    """Trains only a head with one hidden layer."""
+
     def __init__(self, hidden: int) -> None:
         self.hidden = hidden
 

@@ -5,14 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from vpet_fast.encoders import Backbone
+from vpet_fast.encoders import Backbone, Weights
+from vpet_fast.encoders.block import Block
 from vpet_fast.tuners.base import Tuner, per_block
-from vpet_fast.tuners.block import Block, Weights
 
 PROMPTS = 10
 
 
 class VPTDeep(Tuner):
+    """Appends PROMPTS trained tokens to each block's input."""
+
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         arch = backbone.arch
         bound = math.sqrt(6 / (3 * arch.patch**2 + arch.width))  # Xavier's, for a patch embedding

@@ -2,33 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vpet_fast.encoders import Architecture
+from vpet_fast.encoders.architecture import Weights
 from vpet_kernels import noise
 from vpet_kernels.dispatch import may_branch
 from vpet_kernels.linear import Linear, linear
 from vpet_kernels.packed import Packed
 
-Weights = dict[str, Tensor]
 DROPOUT = 0.1
 _DRAW = 2**22  # positions of a key's stream between draws
 
 
 @dataclass
 class Block:
-    arch: Architecture
+    """The state of one pass through a block. Tuners read its weights and draw their masks from it."""
+
+    arch: Any  # the backbone's Architecture
     # Frozen weights under timm's names ("attn.qkv.weight"), and a stack's trainables with a leading T.
     weights: Weights
     packed: dict[str, Packed]
     key: Tensor | None = None  # [T] random keys for this step and block; None at inference
     drop_path: Tensor | None = None  # [T] rates
-    # Draws so far. They are counted apart, so that a trial's masks do not depend on its stack's drop paths.
+    class_only: bool = False  # whether only the class token is needed after the attention
+    # Masks and drop paths are counted apart, so that a trial's masks do not depend on its stack's drop paths.
     masks: int = 0
     paths: int = 0
     present: Tensor | None = None  # [B] bool, while a branch runs on only some of the images
+
+    def start(self, dtype: torch.dtype) -> "Block":
+        """A copy for one pass, with the trainables in the activations' type and nothing drawn yet."""
+        weights = {name: w if w.dtype == dtype else w.to(dtype) for name, w in self.weights.items()}
+        return Block(self.arch, weights, self.packed, self.key, self.drop_path, self.class_only)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.weights[name]
@@ -39,6 +47,10 @@ class Block:
     def linear(self, name: str, x: Tensor) -> Tensor:
         return linear(x, self.layer(name))
 
+    def layer_scale(self, name: str) -> Tensor | None:
+        """The block's layer scale "ls1" or "ls2", under either of timm's names, if it has one."""
+        return self.weights.get(f"{name}.gamma", self.weights.get(f"gamma_{name[-1]}"))
+
     def _whole(self, rows: int) -> tuple[int, Tensor | slice]:
         """How many rows there would be with every image present, and which of those these are."""
         if self.present is None:
@@ -47,6 +59,7 @@ class Block:
         return len(chosen), chosen
 
     def mask(self, rows: int, columns: int, p: float = DROPOUT) -> noise.Mask | None:
+        """A fresh dropout mask for a [T, rows, columns] tensor, or None at inference."""
         if self.key is None:
             return None
         rows, chosen = self._whole(rows)
@@ -55,7 +68,7 @@ class Block:
         return mask._replace(rows=mask.rows[:, chosen])
 
     def dropout(self, x: Tensor, p: float = DROPOUT) -> Tensor:
-        """Of any [T, ..., W] tensor, with a fresh mask at each call."""
+        """Applies dropout to any [T, ..., W] tensor, with a fresh mask at each call."""
         rows = x.reshape(len(x), -1, x.shape[-1])
         return noise.dropout(rows, self.mask(rows.shape[1], rows.shape[2], p)).view(x.shape)
 
@@ -69,7 +82,7 @@ class Block:
         return (draws >= rate) / (1 - rate)
 
     def _scale(self, layer_scale: str, alive: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-        scale = self.weights.get(f"{layer_scale}.gamma")
+        scale = self.layer_scale(layer_scale)
         scale = None if scale is None else scale.view(-1, 1, 1, scale.shape[-1])
         if alive is None:
             return scale
@@ -82,7 +95,7 @@ class Block:
     def run_branch(
         self, x: Tensor, layers: Callable[[Tensor], Tensor], inputs: Tensor, layer_scale: str
     ) -> Tensor:
-        """`add_branch` of `layers(inputs)`. A CPU leaves out the images whose path is dropped."""
+        """Adds `layers(inputs)` as `add_branch` would. A CPU skips the images whose path is dropped."""
         alive = self.survival(x.shape[1])
         scale = self._scale(layer_scale, alive, x.dtype)
         if alive is not None and scale is not None and may_branch(x):
