@@ -103,7 +103,6 @@ def test_a_large_jpeg_decoded_at_a_smaller_scale_is_close_to_its_full_decode(tmp
     assert error.max() <= 6
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [int(MAX_PIXELS**0.5) + 1, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     header = b"IHDR" + struct.pack(">II", side, side) + png(0)[24:29]
@@ -116,7 +115,8 @@ def test_too_many_pixels_are_refused_from_the_header(side):
     ("source", "reason"),
     [
         (np.zeros((3, 8, 8), np.uint8), "shape"),
-        (np.zeros((8, 8, 3), np.float32), "float32"),
+        (np.zeros((8, 8, 3), np.int64), "int64 values"),
+        (np.zeros((8, 8, 3), np.complex64), "complex64"),
         (Image.fromarray(np.full((8, 8), 300, np.float32)), "outside 0 to 1"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "supported format"),
     ],

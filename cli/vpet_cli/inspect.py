@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,18 +16,32 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("path", metavar="DIR_OR_CSV")
+@click.option("--shots", type=int, metavar="N", help="Labelled images to draw for each class.")
+@click.option("--seed", type=int, default=0, metavar="N", help="Draws the labelled images.  [default: 0]")
+@click.option("--method", metavar="NAME", help="labeled-only needs no unlabelled images.  [default: v-pet]")
+@click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images.")
+@click.option("--data-dir", type=options.PATH, metavar="DIR", help="Holds copies of built-in data sets.")
+@click.option("--path-column", metavar="NAME", help="The table's column that names the images.")
+@click.option("--label-column", metavar="NAME", help="The table's column that holds the labels.")
+@click.option(
+    "--value-range",
+    metavar="LOW,HIGH",
+    help="Black and white in images of more than 8 bits.  [default: chosen from the training images]",
+)
 @options.cache
 @options.as_json
-def inspect(path: str, cache: Path | None, as_json: bool) -> None:
+def inspect(path: str, method: str | None, cache: Path | None, as_json: bool, **asked: Any) -> None:
     """Check a data set without training on it.
 
     Decodes every image, counts classes and splits, and lists unreadable files and duplicates.
-    Exits with status 1 if a sweep would stop.
+    Exits with status 1 if a sweep with the same options would stop.
     """
     from vpet_fast.cache import default_cache
+    from vpet_fast.config import resolve
     from vpet_fast.data import inspect_dataset
 
-    found = inspect_dataset(path, cache or default_cache())
+    needs_unlabeled = resolve(method=method).method != "labeled-only"
+    found = inspect_dataset(path, cache or default_cache(), needs_unlabeled=needs_unlabeled, **asked)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(found), indent=2))
     else:

@@ -2,32 +2,42 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vpet_fast.data.decode import Unreadable, decode, parallel_map
+from vpet_fast.data.decode import Unreadable, parallel_map
+from vpet_fast.data.decoding import ImageSource, ValueRange, load_image
+from vpet_fast.data.decoding.limits import OutOfMemory
 from vpet_fast.data.index import HASH, NO_CONTENT, hash_bytes, hash_files, stamp
 from vpet_fast.errors import VPetError
 
+T = TypeVar("T")
+
 
 class File(NamedTuple):
+    """An image in a file of its own."""
+
     path: str
-    stamp: bytes  # when it was hashed
+    stamp: bytes  # the file's `index.stamp` when it was hashed
 
 
 class TarMember(NamedTuple):
+    """An image inside an uncompressed tar file."""
+
     file: str
     offset: int
     length: int
 
 
 class ParquetCell(NamedTuple):
+    """An image in a cell of a parquet file."""
+
     file: str
     column: str
     group: int
@@ -35,6 +45,7 @@ class ParquetCell(NamedTuple):
 
     @staticmethod
     def content(cell: Any) -> bytes:
+        """The encoded image in a pyarrow `cell`; empty if it has none."""
         return (cell.as_py() or {}).get("bytes") or b""
 
 
@@ -43,36 +54,42 @@ Location = File | TarMember | ParquetCell | np.ndarray | None  # None in a place
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Images:
-    """Immutable and picklable. Holds where each image is and its content hash; only `read` decodes."""
+    """An immutable, picklable list of images. It holds each one's place and content hash, not its pixels."""
 
     names: tuple[str, ...]
     locations: tuple[Location, ...]
     hashes: np.ndarray  # [N] of HASH
+    value_range: ValueRange | None = None  # the data set's, which `read` applies
+    root: Path | None = None  # the data set's folder or table, if the names are paths
 
     @classmethod
     def from_files(cls, paths: Sequence[str], root: Path, cache_dir: Path) -> "Images":
-        """The files of the data set at `root`, by absolute path."""
+        """The files at the absolute `paths`, of the data set at `root`, with hashes kept in `cache_dir`."""
         hashes, stamps = hash_files(paths, root, cache_dir)
-        return cls(tuple(paths), tuple(map(File, paths, stamps.tolist())), hashes)
+        return cls(tuple(paths), tuple(map(File, paths, stamps.tolist())), hashes, root=root)
 
     @classmethod
     def from_arrays(cls, arrays: Iterable[np.ndarray], tag: str) -> "Images":
+        """Copies of the `arrays`, named `tag`/0, `tag`/1 and so on."""
         copies = tuple(np.array(array) for array in arrays)
         hashes = [hash_bytes(f"{array.dtype}{array.shape}".encode() + array.tobytes()) for array in copies]
         return cls(tuple(f"{tag}/{row}" for row in range(len(copies))), copies, np.array(hashes, HASH))
 
     @classmethod
     def placeholder(cls, count: int, tag: str) -> "Images":
-        """A length and a digest without pixels, for planning."""
+        """`count` images without pixels, for planning. Their digest follows from `tag`."""
         noise = hashlib.shake_128(tag.encode()).hexdigest(count * HASH.itemsize // 2)
         return cls((tag,) * count, (None,) * count, np.frombuffer(noise.encode(), HASH))
 
     @classmethod
     def join(cls, parts: Sequence["Images"]) -> "Images":
+        """The images of all `parts`, which belong to one data set, in order."""
         return cls(
             tuple(chain.from_iterable(part.names for part in parts)),
             tuple(chain.from_iterable(part.locations for part in parts)),
             np.concatenate([part.hashes for part in parts]),
+            parts[0].value_range,
+            parts[0].root,
         )
 
     def __len__(self) -> int:
@@ -83,22 +100,48 @@ class Images:
 
     @cached_property
     def digest(self) -> str:
-        """Determined by the contents and their order alone."""
-        return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+        """A hash of the images' contents, their order and the value range. Names play no part."""
+        scale = b"" if self.value_range is None else repr([*map(float, self.value_range)]).encode()
+        return hashlib.sha256(self.hashes.tobytes() + scale).hexdigest()
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Images":
-        """The images at these rows, or where this mask is true."""
+        """The images at the rows `indices`, or where `indices` is true if it is a mask."""
         rows = np.arange(len(self))[np.asarray(indices)].tolist() if len(indices) else []
-        return Images(
-            tuple(self.names[row] for row in rows),
-            tuple(self.locations[row] for row in rows),
-            self.hashes[rows],
+        return replace(
+            self,
+            names=tuple(self.names[row] for row in rows),
+            locations=tuple(self.locations[row] for row in rows),
+            hashes=self.hashes[rows],
         )
+
+    @cached_property
+    def folder(self) -> Path | None:
+        """The folder that relative names start from: the data set's own, or the one that holds its table."""
+        return self.root.parent if self.root and self.root.is_file() else self.root
+
+    def relative(self, name: str) -> str:
+        """`name` as a path from the data set's folder, with forward slashes. Other names stay as they are."""
+        if self.folder is None or not os.path.isabs(name):  # noqa: PTH117
+            return name
+        try:
+            return os.path.relpath(name, self.folder).replace(os.sep, "/")
+        except ValueError:  # on another Windows drive
+            return Path(name).name
 
     def read(self, size: int) -> Iterator[np.ndarray | Unreadable]:
         """uint8 [3, size, size] for each image, in order, decoded on all cores."""
+        return self.map(lambda source: load_image(source, size, self.value_range))
+
+    def map(self, function: Callable[[ImageSource], T], batch: int = 1) -> Iterator[T | Unreadable]:
+        """`function` of each image, in order and on all cores, or `Unreadable` where it raises ValueError.
+
+        A thread takes `batch` images at a time, which pays if `function` is quick.
+        """
         items = zip(self.names, _fetch_cells(self.locations), self.hashes, strict=True)
-        return parallel_map(lambda item: _read(*item, size), items)
+        batches = iter(lambda: list(islice(items, batch)), [])
+        return chain.from_iterable(
+            parallel_map(lambda some: [_apply(function, *item) for item in some], batches)
+        )
 
 
 def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location | bytes]:
@@ -121,24 +164,35 @@ def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location | bytes]:
         yield ParquetCell.content(cells[location.row])
 
 
-def _read(name: str, location: Location | bytes, expected: bytes, size: int) -> np.ndarray | Unreadable:
-    """What is made of the pixels is cached under the digest, so they must be the ones that it stands for."""
+def _apply(
+    function: Callable[[ImageSource], T], name: str, location: Location | bytes, expected: bytes
+) -> T | Unreadable:
+    try:
+        return function(_source(name, location, expected))
+    except OutOfMemory as error:  # no fault of the image, so it must not be cached as unreadable
+        raise VPetError(f"{name} {error}; shrink the image or allow more memory") from None
+    except ValueError as error:
+        return Unreadable(name, str(error))
+
+
+def _source(name: str, location: Location | bytes, expected: bytes) -> ImageSource:
+    """The image to decode. It must still have the `expected` hash, since results are cached under that."""
     match location:
         case np.ndarray():
-            return decode(location, size, name)
+            return location
         case File(path) if expected == NO_CONTENT and not os.path.isfile(path):  # noqa: PTH113
-            return Unreadable(name, "no such file")
+            raise ValueError("no such file")
         case File(path, then) if NO_CONTENT not in (expected, then) and stamp(path) == then:
-            return decode(path, size, name)
+            return path
     try:
         data = _content(name, location)
     except OSError as error:
         if expected == NO_CONTENT:
-            return Unreadable(name, error.strerror or str(error))
+            raise ValueError(error.strerror or str(error)) from error
         raise VPetError(f"{name} can no longer be read ({error.strerror}); run again") from error
     if hash_bytes(data) != expected:
         raise VPetError(f"{name} has changed since the data set was opened; run again")
-    return decode(data, size, name) if data else Unreadable(name, "empty file")
+    return data
 
 
 def _content(name: str, location: Location | bytes) -> bytes:

@@ -1,9 +1,12 @@
-"""Content hashes of files, remembered for as long as a file's path, size and times stay the same."""
+"""What is remembered about a data set between runs: its files' content hashes, and what follows from them.
+
+A hash is kept for as long as the file's path, size and times stay the same.
+"""
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISREG
@@ -24,11 +27,15 @@ SETTLED_NS = 2_000_000_000
 
 
 def hash_bytes(data: bytes) -> bytes:
+    """The content hash of `data`, or NO_CONTENT if it is empty."""
     return hashlib.sha256(data).hexdigest()[: HASH.itemsize].encode() if data else NO_CONTENT
 
 
 def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The hash and stamp of each file of the data set at `root`, reading only those that have changed."""
+    """The hash and stamp of each of the `paths` of the data set at `root`.
+
+    Only files that the index in `cache_dir` does not know in their present state are read.
+    """
     stored = load(cache_dir, os.fsencode(root))
     known = dict(zip(stored["stamps"].tolist(), stored["hashes"].tolist(), strict=True)) if stored else {}
     stamps = np.array([stamp(path) for path in paths], HASH)
@@ -45,7 +52,7 @@ def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> tuple[np.nd
 
 
 def scan_once(file: Path, scan: Callable[[Path], Arrays], cache_dir: Path) -> Arrays:
-    """`scan(file)`, for a file that holds many images, computed again only if the file changes."""
+    """`scan(file)`, for a `file` that holds many images, kept in `cache_dir` until the file changes."""
     key = stamp(str(file))
     if key == NO_CONTENT:
         return scan(file)
@@ -54,8 +61,46 @@ def scan_once(file: Path, scan: Callable[[Path], Arrays], cache_dir: Path) -> Ar
     return arrays
 
 
+def by_content(
+    cache_dir: Path | None,
+    name: str,
+    hashes: np.ndarray,
+    dtype: np.dtype,
+    compute: Callable[[np.ndarray], Iterable[object]],
+) -> np.ndarray:
+    """A record for each of the `hashes`, computed only for contents that have not been seen before.
+
+    Args:
+        cache_dir: Holds the index. With None, nothing is remembered.
+        name: Names the table of records.
+        hashes: [N] of HASH.
+        dtype: The type of a record.
+        compute: Gives the records of these rows. None stands for a failure, which leaves a record of zeros
+            and is not remembered.
+    """
+    key, records = os.fsencode(name), np.zeros(len(hashes), dtype)
+    table = (cache_dir and load(cache_dir, key)) or {"hashes": hashes[:0], "records": records[:0]}
+    known = np.zeros(len(hashes), bool)
+    if len(table["hashes"]):
+        places = np.searchsorted(table["hashes"], hashes).clip(max=len(table["hashes"]) - 1)
+        known = table["hashes"][places] == hashes
+        records[known] = table["records"][places[known]]
+    if not len(missing := np.flatnonzero(~known & (hashes != NO_CONTENT))):
+        return records
+    new = []
+    for row, record in zip(missing.tolist(), compute(missing), strict=True):
+        if record is not None:
+            records[row] = record
+            new.append(row)
+    if new and cache_dir:
+        merged, first = np.unique(np.concatenate([table["hashes"], hashes[new]]), return_index=True)
+        all_records = np.concatenate([table["records"], records[new]])
+        save(cache_dir, key, {"hashes": merged, "records": all_records[first]})
+    return records
+
+
 def load(cache_dir: Path, key: bytes) -> Arrays:
-    """Nothing, if the entry is absent or damaged: the zip format checks each array's CRC."""
+    """The arrays saved in `cache_dir` under `key`. Empty if they are absent or fail the zip format's CRC."""
     with (
         suppress(Exception),
         _entry(cache_dir, key).open("rb") as file,
@@ -66,7 +111,7 @@ def load(cache_dir: Path, key: bytes) -> Arrays:
 
 
 def save(cache_dir: Path, key: bytes, arrays: Arrays) -> None:
-    # The index only saves time, so a read-only cache is no reason to stop.
+    """Stores `arrays` in `cache_dir` under `key`. The index only saves time, so a failure is ignored."""
     with suppress(OSError), replacing(_entry(cache_dir, key)) as scratch, scratch.open("wb") as file:
         np.savez(file, fields=list(arrays), **arrays)  # type: ignore[arg-type]
 
@@ -76,7 +121,10 @@ def _entry(cache_dir: Path, key: bytes) -> Path:
 
 
 def stamp(path: str) -> bytes:
-    """Changes whenever the file does (a copying tool can set back mtime, not ctime), or is NO_CONTENT."""
+    """A value that changes whenever the file at `path` does; NO_CONTENT if it is missing or too young.
+
+    It includes the ctime, because a copying tool can set back the mtime.
+    """
     try:
         stat = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
     except OSError:

@@ -1,67 +1,98 @@
-"""The checks that a sweep makes of a folder or CSV, without the sweep."""
+"""The checks that a sweep makes of a data set, without the sweep."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from vpet_fast.data.dataset import draw, needs_shots
-from vpet_fast.data.decode import Unreadable
-from vpet_fast.data.sources.catalog import StrPath, read_path
-from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION, some
+from vpet_fast.data.dataset import check_request, prepare, select, without_folder
+from vpet_fast.data.decode import Unreadable, ValueRange, parse_value_range
+from vpet_fast.data.images import Images
+from vpet_fast.data.sources.catalog import StrPath, read_source
+from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION
 from vpet_fast.errors import VPetError
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What a data set holds, and what is wrong with it."""
+
     source: str
     classes: dict[str, dict[str, int]]  # class -> "labeled" or "test" -> images
     splits: dict[str, int]  # as the source gives them, before anything is cut or left out
+    value_range: ValueRange | None
     unreadable: tuple[Unreadable, ...]
-    duplicates: tuple[tuple[str, ...], ...]  # groups of byte-identical images
+    duplicates: tuple[tuple[str, ...], ...]  # groups of identical images
     conflicts: tuple[tuple[str, ...], ...]  # those with different labels
     overlaps: tuple[tuple[str, ...], ...]  # those in both training and test data
     notes: tuple[str, ...]
-    problems: tuple[str, ...]  # each would stop a sweep
+    problems: tuple[str, ...]  # the first is the error that a sweep would stop with
 
 
-def inspect_dataset(path: StrPath, cache_dir: Path) -> Inspection:
-    """Decode every image of a folder or CSV, and report what is there and what is wrong."""
-    from tqdm import tqdm
+def inspect_dataset(
+    path: StrPath,
+    cache_dir: Path,
+    *,
+    shots: int | None = None,
+    seed: int = 0,
+    data_dir: StrPath | None = None,
+    max_pool: int | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    value_range: str | Iterable[float] | None = None,
+    needs_unlabeled: bool = True,
+) -> Inspection:
+    """Takes a sweep's steps up to training, decodes every image, and reports what is there and what is wrong.
 
-    splits = read_path(path, Path(cache_dir))
-    images, known = splits.images, splits.labels != UNLABELED
-    masks = {
-        "labeled": (splits.parts == TRAIN) & known,
-        "unlabeled": (splits.parts == TRAIN) & ~known,
-        "validation": splits.parts == VALIDATION,
-        "test": splits.parts == TEST,
-    }
-    progress = tqdm(
-        images.read(32), "Decoding", len(images), unit="image", delay=1, leave=False, disable=None
+    `path` is what `open_dataset` calls `name_or_path`. The other arguments are the same as there.
+    """
+    value_range, cache_dir = parse_value_range(value_range), Path(cache_dir)
+    given, shots = read_source(
+        path,
+        shots=shots,
+        seed=seed,
+        data_dir=data_dir,
+        cache_dir=cache_dir,
+        path_column=path_column,
+        label_column=label_column,
     )
-    unreadable = {row: item for row, item in enumerate(progress) if isinstance(item, Unreadable)}
-
-    notes, problems = splits.notes, []
-    if needed := sorted(
-        item.name for row, item in unreadable.items() if (masks["labeled"][row] or masks["test"][row])
-    ):
-        problems.append(f"Labelled or test images cannot be read: {some(needed)}.")
+    problems, data = [], None
+    splits = replace(given, images=replace(given.images, value_range=value_range))
     try:
-        dataset = draw(splits, 1 if needs_shots(splits) else None, seed=0, max_pool=None)
-        notes = dataset.notes
-        usable = set(dataset.validation.names) - {item.name for item in unreadable.values()}
-        if len(usable) < len(splits.classes):
-            problems.append(
-                f"Only {len(usable)} validation images can be read, for {len(splits.classes)} classes."
-            )
+        check_request(given, shots, seed, needs_unlabeled)
     except VPetError as error:
         problems.append(str(error))
-    if needs_shots(splits):
-        notes += ("Every image has a label, so a sweep needs --shots N.",)
+    try:  # even after a problem, so that the images are read in their value range
+        prepared = prepare(given, shots, cache_dir, value_range)
+        splits = prepared.splits
+        data = None if problems else select(prepared, shots, seed, max_pool, needs_unlabeled)
+    except VPetError as error:
+        problems.append(str(error))
 
+    unreadable = _unreadable(splits.images)
+    if data is not None:
+        causes = {item.name: item.reason for item in unreadable}
+        drawn = {"labeled": data.labeled, "test": data.test, "validation": data.validation}
+        skipped = {
+            split: [(row, causes[name]) for row, name in enumerate(images.names) if name in causes]
+            for split, images in drawn.items()
+            if images is not None
+        }
+        try:
+            data.check_readable(skipped)
+        except VPetError as error:
+            problems.append(str(error))
+
+    known = given.labels != UNLABELED
+    masks = {
+        "labeled": (given.parts == TRAIN) & known,
+        "unlabeled": (given.parts == TRAIN) & ~known,
+        "validation": given.parts == VALIDATION,
+        "test": given.parts == TEST,
+    }
     counts = {
-        split: np.bincount(splits.labels[masks[split]], minlength=len(splits.classes)).tolist()
+        split: np.bincount(given.labels[masks[split]], minlength=len(splits.classes)).tolist()
         for split in ("labeled", "test")
     }
     return Inspection(
@@ -70,10 +101,22 @@ def inspect_dataset(path: StrPath, cache_dir: Path) -> Inspection:
             name: {split: n[at] for split, n in counts.items()} for at, name in enumerate(splits.classes)
         },
         splits={split: int(mask.sum()) for split, mask in masks.items()},
-        unreadable=tuple(sorted(unreadable.values(), key=lambda item: item.name)),
+        value_range=splits.images.value_range,
+        unreadable=unreadable,
         duplicates=tuple(map(splits.names, splits.twins)),
-        conflicts=tuple(splits.conflicts()),
-        overlaps=tuple(splits.overlaps()),
-        notes=notes,
+        conflicts=tuple(map(splits.names, splits.conflicts())),
+        overlaps=tuple(map(splits.names, splits.overlaps())),
+        notes=data.notes if data else tuple(without_folder(note, splits.images) for note in splits.notes),
         problems=tuple(problems),
+    )
+
+
+def _unreadable(images: Images) -> tuple[Unreadable, ...]:
+    from tqdm import tqdm
+
+    progress = tqdm(
+        images.read(32), "Decoding", len(images), unit="image", delay=1, leave=False, disable=None
+    )
+    return tuple(
+        sorted((item for item in progress if isinstance(item, Unreadable)), key=lambda item: item.name)
     )

@@ -1,0 +1,137 @@
+"""From stored pixels to what a model sees: upright, opaque, 8-bit sRGB and resized."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from .color import flatten, with_alpha
+from .formats import ImageSource, with_picture
+from .picture import Decoded, Picture
+from .samples import Box, Samples, ValueRange, span
+
+BLANK = "is blank when laid over white: its picture is in the alpha channel, or is hidden by it"
+_BAND_PIXELS = 1 << 21  # a larger image is converted a band of rows at a time, so it is never copied whole
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)  # the orientations whose upright rows are stored as columns
+_BACKWARDS = (3, 4, 7, 8)  # the orientations whose first upright row is stored last
+
+
+def load_image(
+    source: ImageSource, size: int, value_range: ValueRange | None = None, *, strict: bool = False
+) -> np.ndarray:
+    """The whole image, upright and in sRGB, resized bicubically to uint8 [3, size, size].
+
+    Args:
+        source: A path, an encoded file's bytes, a PIL image, or an array [H, W] or [H, W, C].
+        size: The side of the result, in pixels.
+        value_range: The sample values that become black and white in an image of more than 8 bits, signed or
+            float. None stands for the file's own range, such as 0 to 65535, or 0 to 1 for floats.
+        strict: Also refuse an image that the range, or laying it over white, would leave nearly blank.
+
+    Raises:
+        ValueError: The image cannot be read. The message gives the cause.
+    """
+    if value_range is not None:
+        value_range = check_range(value_range)
+
+    def render(picture: Picture) -> np.ndarray:
+        decoded = picture.decode()
+        pixels = resize(decoded, size, value_range)
+        if strict and picture.deep and isinstance(decoded.data, Samples):
+            _check_fit(decoded.data, value_range)
+        if strict and picture.alpha and is_blank(decoded, pixels, value_range):
+            raise ValueError(BLANK)
+        return pixels
+
+    return with_picture(source, size, render)
+
+
+def check_range(value_range: object) -> ValueRange:
+    """`value_range` as two Python numbers. Raises ValueError unless they are finite and in order."""
+    try:
+        low, high = map(float, () if isinstance(value_range, str) else value_range)  # type: ignore[call-overload]
+    except (TypeError, ValueError, OverflowError):
+        low = high = math.nan
+    if not 1e-300 < high - low < 1e300:
+        raise ValueError(f"a value range is two finite numbers, the lower one first, not {value_range!r}")
+    low, high = (int(end) if end.is_integer() and abs(end) < 2**53 else end for end in (low, high))
+    return low, high
+
+
+def resize(decoded: Decoded, size: int, value_range: ValueRange | None) -> np.ndarray:
+    """uint8 [3, size, size]: the `decoded` image under `value_range`."""
+    width, height = decoded.data.size
+    if width * height <= _BAND_PIXELS:
+        (image,) = bands(decoded, value_range)
+    else:  # Pillow resizes the rows first and rounds to 8 bits, so doing that band by band changes nothing
+        narrow = [
+            band.resize((size, band.height), Image.Resampling.BICUBIC) for band in bands(decoded, value_range)
+        ]
+        image = Image.fromarray(np.concatenate([np.asarray(band) for band in narrow]))
+    image = image.resize((size, size), Image.Resampling.BICUBIC)
+    pixels = np.empty((3, size, size), np.uint8)
+    for plane, band in zip(pixels, "RGB" if image.mode == "RGB" else "LLL", strict=True):
+        plane[:] = np.frombuffer(image.tobytes("raw", band), np.uint8).reshape(size, size)
+    return pixels
+
+
+def bands(decoded: Decoded, value_range: ValueRange | None) -> Iterator[Image.Image]:
+    """The `decoded` image under `value_range`, upright and in mode L or RGB, in bands from the top down."""
+    turn = _UPRIGHT.get(decoded.orientation)
+    for part, profile in _parts(decoded, value_range):
+        band = flatten(part, profile)
+        yield band if turn is None else band.transpose(turn)
+
+
+def alpha_histogram(decoded: Decoded, value_range: ValueRange | None) -> np.ndarray:
+    """[256]: how many pixels of the `decoded` image have each level of opacity, under `value_range`."""
+    parts = _parts(decoded._replace(profile=None), value_range)
+    return np.sum([with_alpha(part).getchannel("A").histogram() for part, _ in parts], axis=0)
+
+
+def is_blank(decoded: Decoded, pixels: np.ndarray, value_range: ValueRange | None) -> bool:
+    """True if the `pixels` made of `decoded` under `value_range` are white and the image is not opaque."""
+    return bool(pixels.min() >= 254 and alpha_histogram(decoded, value_range)[:255].any())
+
+
+def _parts(decoded: Decoded, value_range: ValueRange | None) -> Iterator[tuple[Image.Image, bytes | None]]:
+    """The 8-bit stored part that makes each upright band, and the profile that is still to be applied."""
+    data, orientation, profile = decoded
+    if isinstance(data, Samples) and data.rescaled and value_range is None:
+        data = data.rescaled()
+    if isinstance(data, Samples):
+        value_range = data.resolve(value_range)
+        yield from ((data.crop(box, value_range, profile), None) for box in _boxes(data.size, orientation))
+    elif data.width * data.height <= _BAND_PIXELS:
+        yield data, profile
+    else:
+        yield from ((data.crop(box), profile) for box in _boxes(data.size, orientation))
+
+
+def _boxes(size: tuple[int, int], orientation: int) -> list[Box]:
+    sideways = orientation in _SIDEWAYS
+    across, down = size[::-1] if sideways else size
+    step = max(1, _BAND_PIXELS // across)
+    rows = [(start, min(start + step, down)) for start in range(0, down, step)]
+    if orientation in _BACKWARDS:
+        rows = [(down - stop, down - start) for start, stop in rows]
+    return [(start, 0, stop, across) if sideways else (0, start, across, stop) for start, stop in rows]
+
+
+def _check_fit(samples: Samples, value_range: ValueRange | None) -> None:
+    extent, applied = samples.extent(), samples.resolve(value_range)
+    if extent.misses(applied) or (value_range is None and extent.is_faint(applied)):
+        raise ValueError(
+            f"has values from {span((extent.low, extent.high))}, which the range {span(applied)} "
+            "would leave nearly blank; give the value range of such images"
+        )
