@@ -117,7 +117,7 @@ def test_label_studios_exports(root, read, export, address):
     rows = [{"id": n, "image": address.format(k), "choice": PETS.get(k)} for n, k in enumerate([*PETS, "u0"])]
 
     def task(row):
-        result = [{"from_name": "choice", "type": "choices", "value": {"choices": [row["choice"] or "cat"]}}]
+        result = [{"from_name": "pet", "type": "choices", "value": {"choices": [row["choice"] or "cat"]}}]
         annotation = {"result": result, "was_cancelled": not row["choice"]}
         return {"data": {"image": row["image"]}, "annotations": [annotation], "predictions": [annotation]}
 
@@ -201,6 +201,7 @@ def test_an_unknown_header_lists_its_columns_and_options_name_two(root, read):
         ("sheet.csv", b"a/c0.png,cat\nd0.png,dog\nd1.png,cow\n", "needs a header row"),
         ("labels.json", b'[{"path": "a/c0.png", ', "not valid JSON"),
         ("labels.json", b'{"a/c0.png": "cat", ', "not valid JSON"),
+        ("labels.json", rb'{"a/c0.png": "cat", "\ud800.png": "dog"}', "cannot be a file's name"),
         ("labels.xlsx", b"PK", "spreadsheet: save it as CSV"),
     ],
 )

@@ -55,7 +55,7 @@ def parquet_copy(root):
 def tar_copy(root):
     for name, rows in {"train/2": range(20), "train/10": range(20, 40), "test/0": range(40, 52)}.items():
         write_tar(root / f"{name}.tar", rows)
-    (root / "classnames.txt").write_text("\n".join(CLASSES) + "\n")
+    (root / "classnames.txt").write_text(" \r\n".join(CLASSES) + "\n")
     return root
 
 

@@ -85,8 +85,10 @@ class FolderLayout:
 
     def notes(self, used: set[str]) -> list[str]:
         """What this reading leaves out or might mistake. `used` holds the images that a table added."""
-        outside = [file for file in self._loose + self._stray if file not in used]
-        outside += [f"{folder}{os.sep}" for folder in self._outside]
+        if used:
+            outside = [file for file in self.images[len(self.entries) :] if file not in used]
+        else:
+            outside = self._loose + [f"{folder}{os.sep}" for folder in self._outside]
         findings: dict[str, list[str] | list[Path]] = {
             "Outside the layout, so not used: {}.": outside,
             "No images, so not a class: {}.": self._empty,

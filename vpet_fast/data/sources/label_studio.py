@@ -13,8 +13,8 @@ def is_task(item: dict[str, Any]) -> bool:
     return isinstance(item.get("data"), dict)
 
 
-def flatten(task: dict[str, Any]) -> dict[str, Any]:
-    """The data of `task`, with a column of the chosen labels for each of the project's questions.
+def answers_of(task: dict[str, Any]) -> dict[str, list[Any]]:
+    """The labels that annotators chose for `task`, by the name of each of the project's questions.
 
     Skipped annotations, drafts and a model's predictions are not labels.
     """
@@ -23,8 +23,7 @@ def flatten(task: dict[str, Any]) -> dict[str, Any]:
         for result in [] if annotation.get("was_cancelled") else _objects(annotation.get("result")):
             if isinstance(value := result.get("value"), dict) and isinstance(value.get("choices"), list):
                 answers.setdefault(str(result.get("from_name")), []).extend(value["choices"])
-    # A label that was imported with the task is not an annotator's answer.
-    return {key: value for key, value in task["data"].items() if key != "label"} | answers
+    return answers
 
 
 def uploaded_name(name: str) -> str:

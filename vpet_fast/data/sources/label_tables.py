@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vpet_fast.data.sources.records import parse_json, read_records
+from vpet_fast.data.sources.records import NAMED_CELLS, parse_json, read_records
 from vpet_fast.data.sources.roles import ROLES
 from vpet_fast.data.splits import some
 from vpet_fast.data.walk import is_image
@@ -80,8 +80,9 @@ def read_label_table(file: Path, columns: Columns) -> LabelTable:
         path = path if named[path] or not any(named) else None
     if path is None or label is None or path == label:
         wanted = f"{columns.path or 'path'!r} and {columns.label or 'label'!r}"
+        where = "" if file.suffix.lower() in NAMED_CELLS else "a header row with "
         raise UnknownColumns(
-            f"{file} needs a header row with the columns {wanted}; found "
+            f"{file} needs {where}the columns {wanted}; found "
             f"{some([repr(name[:40]) for name in header if name], 20) or 'none'}: "
             "name the two to use with --path-column and --label-column"
         )

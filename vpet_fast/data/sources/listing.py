@@ -54,7 +54,8 @@ def build(root: Path, source: str, entries: list[ListedImage], notes: list[str],
     if clashes := [" and ".join(group) for group in alike.values() if len(group) > 1]:
         notes = [*notes, f"Kept as different classes, though only case or spaces differ: {some(clashes)}."]
     numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers[names[label]] if label in names else UNLABELED for label in written], np.int64)
+    number_of: dict[str | None, int] = {label: numbers[name] for label, name in names.items()}
+    labels = np.array([number_of.get(label, UNLABELED) for label in written], np.int64)
     images = Images.from_files(paths, root, cache_dir)
     # Ordered by content, rows tell nothing of labels, and renaming or labelling a file keeps the digest.
     order = np.argsort(images.hashes, kind="stable")

@@ -22,6 +22,10 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 def locate(folder: Path, written: str) -> str:
     """The file that a list in `folder` means by `written`, even if it was written on another system."""
+    try:
+        os.fsencode(written)
+    except UnicodeEncodeError as error:
+        raise VPetError(f"{folder}: {written!a} cannot be a file's name in this system's encoding") from error
     slashed = written.replace("\\", "/")
     spellings = (written, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")))
     paths = [os.path.join(folder, spelling) for spelling in dict.fromkeys(spellings)]  # noqa: PTH118

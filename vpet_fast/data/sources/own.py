@@ -137,6 +137,7 @@ def _combine(
     conflicts = {pair: path for pair, path in pairs.items() if pair[0] != pair[1]}
     used = tables[0].table.used
     note = f"Labels are read from {names}, columns {used.path!r} and {used.label!r}"
+    note += " (its `confidence` column suggests a model's guesses)" * ("confidence" in tables[0].table.header)
 
     if "labeled" in layout.splits and layout.classes and not conflicts:
         # The table adds to the class folders. An image that has a label from its folder keeps it.

@@ -11,7 +11,8 @@ from vpet_fast.data.tables import MAX_COLUMNS, read_csv, read_lines
 from vpet_fast.data.walk import is_image
 from vpet_fast.errors import VPetError
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+NAMED_CELLS = (".json", ".jsonl", ".ndjson", ".parquet")  # These formats have no header row.
+SUFFIXES = (".csv", ".tsv", *NAMED_CELLS)
 MAX_JSON_BYTES = 32_000_000  # JSON is parsed whole, and may take 25 times its size in memory.
 
 # Numbers keep their spelling, so that the label 1.10 is not 1.1. NaN is how pandas writes no value.
@@ -54,17 +55,24 @@ def _from_objects(file: Path, unit: str, items: Iterable[tuple[int, Any]]) -> Re
     """Take every key of any object as a column, since exports leave out the keys that have no value."""
     objects: list[tuple[int, dict[str, Any]]] = []
     keys: dict[str, Any] = {}
+    questions: set[str] = set()
     for number, item in items:
         if not isinstance(item, dict) or not item:
             raise VPetError(f'{file}, {unit} {number}: expected an object such as {{"path": …, "label": …}}')
-        objects.append((number, label_studio.flatten(item) if label_studio.is_task(item) else item))
-        keys.update(objects[-1][1])
+        if label_studio.is_task(item):
+            questions.update(answers := label_studio.answers_of(item))
+            # A label that was imported with the task is not an annotator's answer.
+            item = {key: value for key, value in item["data"].items() if key != "label"} | answers
+        objects.append((number, item))
+        keys.update(item)
         if len(keys) > MAX_COLUMNS:
             raise VPetError(f"{file}, {unit} {number}: more than the limit of {MAX_COLUMNS:,} columns")
-    header = list(keys)
+    header, names = list(keys), list(keys)
+    if len(questions) == 1 and "label" not in keys:  # A project's only question is its label, by any name.
+        header, names = [*header, "label"], [*names, *questions]
 
     def cells(item: dict[str, Any]) -> Callable[[int], Any]:
-        return lambda column: item.get(header[column])
+        return lambda column: item.get(names[column])
 
     return Records(header, ((f"{unit} {number}", cells(item)) for number, item in objects))
 

@@ -117,7 +117,7 @@ def read_shards(
     known = (written != "") & (written != "-1") & (roles != "unlabeled")
     classes = scans[0]["classes"].tolist()
     if (root / CLASS_NAMES).is_file():
-        classes = "".join(read_lines(root / CLASS_NAMES)).strip().splitlines()
+        classes = [*filter(None, map(str.strip, read_lines(root / CLASS_NAMES)))]
     values = [*map(str, range(len(classes)))]
     if not classes:
         values = classes = sorted(set(written[known].tolist()), key=lambda v: (v.isdigit() and len(v), v))
