@@ -298,6 +298,7 @@ def test_a_folder_without_labels_says_how_many_images_it_has(root, read, counts)
 def test_what_is_no_data_set_is_named_for_what_it_is(root, read):
     for pet in ("cat", "dog"):
         put(root / pet / "scan.dcm", pet)
+    table(root / "train.csv", "id,label", "{}", {"scan": "cat"})
     with pytest.raises(VPetError, match=r"cat/scan\.dcm, dog/scan\.dcm \(DICOM"):
         read(root)
     with pytest.raises(VPetError, match="zip archive: unpack it first"):

@@ -46,7 +46,12 @@ def read_folder(root: Path, columns: Columns, cache_dir: Path) -> Splits:
     """
     layout = FolderLayout(root)
     finder = ImageFinder(root, lambda: layout.images)
-    tables, unused = find_tables(layout, finder, columns)
+    try:
+        tables, unused = find_tables(layout, finder, columns)
+    except VPetError:
+        if layout.images or not any(map(unsupported, layout.passed.files)):
+            raise
+        tables, unused = [], {}  # The cause is that the images are still in a zip file, or are DICOM.
     read = {*unused, *(str(found.table.file) for found in tables)}
     layout.passed.files = [file for file in layout.passed.files if file not in read]
     notes = layout.passed.notes(root)
