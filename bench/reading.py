@@ -1,4 +1,4 @@
-"""Reading and resizing against torchvision's ImageFolder, and re-opening a large folder."""
+"""Reading and resizing against torchvision's ImageFolder, and opening a large folder."""
 
 import io
 import json
@@ -25,7 +25,10 @@ CASES = {  # width, height, format, files
 
 
 def photo(width: int, height: int, kind: str, seed: int = 0) -> bytes:
-    """Shapes at several scales under grain, so that the file is about as large as a photograph's."""
+    """A file of this `width`, `height` and `kind` of format that is about as large as a photograph's.
+
+    It shows shapes at several scales under grain, drawn from `seed`.
+    """
     random = np.random.default_rng(seed)
     pixels = random.integers(0, 16, (height, width, 1), np.uint8)
     for cell, contrast in ((64, 180), (6, 60)):
@@ -39,6 +42,7 @@ def photo(width: int, height: int, kind: str, seed: int = 0) -> bytes:
 
 @contextmanager
 def one_core() -> Iterator[None]:
+    """Holds this process to one core."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     try:
@@ -48,12 +52,14 @@ def one_core() -> Iterator[None]:
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """The time that `work` takes."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
 def write_case(root: Path, width: int, height: int, kind: str, count: int) -> None:
+    """Writes `count` copies of one `photo` of this `width`, `height` and `kind` under `root`."""
     (root / "class").mkdir(parents=True)
     data = photo(width, height, kind)
     for number in range(count):
@@ -61,23 +67,27 @@ def write_case(root: Path, width: int, height: int, kind: str, count: int) -> No
 
 
 def write_classes(root: Path, classes: int, count: int) -> None:
-    """`count` different photographs in all."""
+    """Writes `count` different photographs under `root`, spread over this many `classes`."""
     for number in range(count):
         (folder := root / str(number % classes)).mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.jpeg").write_bytes(photo(500, 375, "jpeg", number))
 
 
 def write_large_folder(root: Path, count: int) -> None:
-    data = photo(8, 8, "jpeg")
-    folders = [root / "labeled/a", root / "labeled/b", *(root / f"unlabeled/{n}" for n in range(98))]
+    """Writes `count` different JPEGs of one size under `root`: 2% labelled, 2% test, the rest unlabelled."""
+    side = 64 + int(count**0.5) + 1
+    whole = Image.open(io.BytesIO(photo(side, side, "png")))
+    known = [root / split / name for split in ("labeled", "test") for name in "ab"]
+    folders = [*known, *(root / f"unlabeled/{n}" for n in range(96))]
     for folder in folders:
         folder.mkdir(parents=True)
     for number in range(count):
-        (folders[number % len(folders)] / f"{number}.jpg").write_bytes(data + str(number).encode())
+        top, left = divmod(number, side - 64)
+        whole.crop((left, top, left + 64, top + 64)).save(folders[number % len(folders)] / f"{number}.jpg")
 
 
 def reading(root: Path) -> dict[str, float]:
-    """Images a second, the best of three passes, with the files in the page cache."""
+    """Images a second for the files under `root`: the best of three passes, from the page cache."""
     from torchvision import datasets, transforms
 
     paths = list(find_images([root]))
@@ -101,12 +111,13 @@ def reading(root: Path) -> dict[str, float]:
 
 
 def opening(root: Path) -> dict[str, float]:
-    """Seconds to open a folder, before and after it is in the index."""
+    """Seconds to open the folder `root`, before and after it is in the index."""
     first, again = (seconds(lambda: open_dataset(root, cache_dir=root.parent / "cache")) for _ in range(2))
     return {"first_seconds": first, "again_seconds": again}
 
 
 def measure(files: int = 100_000) -> dict:
+    """Times each case, and the opening of a folder of this many `files`."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, case in CASES.items():
             write_case(Path(scratch, name), *case)

@@ -265,6 +265,12 @@ def test_converting_in_bands_changes_no_pixel(monkeypatch, orientation):
         assert_array_equal(load_image(source, 17), resized(whole, 17))
 
 
+def test_a_very_tall_image_in_bands_is_still_pillows_resize(monkeypatch):
+    monkeypatch.setattr(render, "_BAND_PIXELS", 1000)
+    pixels = np.random.default_rng(0).integers(0, 256, (900, 8, 3), np.uint8)
+    assert_array_equal(load_image(pixels, 32), expected(pixels))
+
+
 def test_no_library_speaks_and_no_setting_stays_changed(capfd, caplog):
     broken_exif = b"Exif\0\0II*\0\x08\0\0\0\x03\0\x0e\x01\x02\0\0\xff\0\0\x30\0\0\0"
     lzw = bytearray(encoded(RGB, "TIFF", compression="tiff_lzw"))

@@ -114,6 +114,12 @@ def test_a_fitted_range_holds_the_values_and_is_filled_by_them(start, width, uni
     assert not width or high - low > (white - black) / 4
 
 
+def test_types_that_no_one_range_suits_are_both_named(load):
+    floats = {f"unlabeled/float{n}.tif": tiff(scene(20 + n) / 255) for n in range(8)}
+    with pytest.raises(VPetError, match=r"float\d\.tif need 0 to 1, and files like .*png need 0 to 4095"):
+        load(files(twelve_bits) | floats)
+
+
 def test_the_users_range_wins_and_changes_the_digest(load):
     chosen, data = load(files(twelve_bits)), load({}, value_range="0, 8191")
     assert data.value_range == data.test.value_range == (0, 8191)

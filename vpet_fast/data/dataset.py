@@ -174,7 +174,7 @@ def prepare(
     facts = survey.facts(compare=to_cut or bool(test.any()))
 
     def range_of(mask: np.ndarray) -> ValueRange | None:
-        return value_range or choose_range(facts[mask & facts["deep"]])
+        return value_range or choose_range(splits, facts, mask)
 
     if to_cut or test.any():
         found = pixel_digests(survey, facts, test if test.any() else None, range_of(splits.parts == TRAIN))

@@ -73,11 +73,15 @@ def resize(decoded: Decoded, size: int, value_range: ValueRange | None) -> np.nd
     width, height = decoded.data.size
     if width * height <= _BAND_PIXELS:
         (image,) = bands(decoded, value_range)
-    else:  # Pillow resizes the rows first and rounds to 8 bits, so doing that band by band changes nothing
-        narrow = [
-            band.resize((size, band.height), Image.Resampling.BICUBIC) for band in bands(decoded, value_range)
-        ]
-        image = Image.fromarray(np.concatenate([np.asarray(band) for band in narrow]))
+    else:
+        # Pillow resizes the rows first and rounds to 8 bits, so doing that band by band changes nothing.
+        # Only in a very tall image does it start with the columns, and such a one is kept whole if it can be.
+        across, down = (height, width) if decoded.orientation in _SIDEWAYS else (width, height)
+        kept = across if down > 100 * across and across * down <= 8 * _BAND_PIXELS else size
+        parts = (
+            band.resize((kept, band.height), Image.Resampling.BICUBIC) for band in bands(decoded, value_range)
+        )
+        image = Image.fromarray(np.concatenate([np.asarray(part) for part in parts]))
     image = image.resize((size, size), Image.Resampling.BICUBIC)
     pixels = np.empty((3, size, size), np.uint8)
     for plane, band in zip(pixels, "RGB" if image.mode == "RGB" else "LLL", strict=True):

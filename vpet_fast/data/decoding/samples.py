@@ -30,10 +30,10 @@ class Extent(NamedTuple):
         return self.low < self.high and (outside or self.high - self.low <= (white - black) / 255)
 
     def is_faint(self, value_range: ValueRange) -> bool:
-        """True if the image stays in the darkest quarter of `value_range`, or spans under a 16th of it."""
+        """True if the image spans under a 16th of `value_range`, or uses at most 14 of its 16 bits."""
         black, white = value_range
-        dark, narrow = self.high - black < (white - black) / 4, self.high - self.low < (white - black) / 16
-        return self.low < self.high and (dark or narrow)
+        dark = white == 65535 and self.high < 2**14
+        return self.low < self.high and (dark or self.high - self.low < (white - black) / 16)
 
 
 @dataclass(frozen=True)
