@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from bench import scenarios
-from vpet_fast import config
+from vpet_fast import config, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, open_dataset
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import Scheduler
-from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes import create_builder
 from vpet_fast.recipes.stages import stages
 
 POOL = 1000
@@ -48,7 +48,7 @@ def _open(argument: str, seed: int, cache: Path, full: bool) -> Dataset:
 
 
 def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings) -> Row:
-    builder = JobBuilder(data, settings, scheduler.launcher.runtime.precision)
+    builder = create_builder(data, settings, scheduler.launcher.runtime.precision)
     outcome = scheduler.run(partial(stages, builder))
     models = outcome.models | {"v-pet": outcome.final.winner}  # also of an ablation with another method
     row = {name: outcome.accuracy(model, scheduler.context) for name, model in models.items()}
@@ -75,7 +75,7 @@ def measure(
         for recipe, seed in runs:
             preset = "paper" if recipe == "paper" else "fast"
             changes = ({} if full else CUT[preset]) | ABLATIONS.get(recipe, {})
-            settings = config.resolve(preset=preset, seed=seed, **changes)
+            settings = recipes.resolve(preset=preset, seed=seed, **changes)
             for argument in data:
                 plain = _open(argument, seed, cache, full)
                 variants = {plain.name: plain}

@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 
 from bench import tiny
-from vpet_fast import config, encoders
+from vpet_fast import config, encoders, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import open_dataset
 from vpet_fast.devices import Runtime
@@ -30,7 +30,7 @@ from vpet_fast.engine import Trainer, TrainingData
 from vpet_fast.engine.loader import mapping_of, shuffled
 from vpet_fast.launch import Launcher
 from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stages
-from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes import create_builder
 from vpet_fast.recipes.stages import stages
 
 FILES = 4000  # distinct images; a larger pool repeats them, and decodes every repeat
@@ -67,14 +67,14 @@ def _sweep(folder: Path, pool: int, batch: int, device: str | None) -> dict[str,
     grid = {"epochs": 1, "batch": batch, "lr": 1e-2, "probe_lr": 1e-2, "rank": 4, "drop_path": 0.0}
     grids = {"teachers": grid | {"augment": "weak"}, "students": grid}
     name = tiny.backbone(folder / "backbone")
-    settings = config.resolve(
+    settings = recipes.resolve(
         None, "paper", backbones=[name], image_size=tiny.SIZE, precision="fp32", **grids
     )
     data = open_dataset(
         folder / "images", shots=1, seed=0, data_dir=None, cache_dir=cache.root, max_pool=None
     )
     data = dataclasses.replace(data, pool=data.pool.take(np.arange(pool) % len(data.pool)))
-    builder = JobBuilder(data, settings, "fp32")
+    builder = create_builder(data, settings, "fp32")
 
     def metered(read: ResultLookup) -> Stages[None]:
         for stage in stages(builder, read):

@@ -17,13 +17,14 @@ import torch
 from bench import validators
 from bench.timing import Contender
 from bench.workloads import SHORT_RUN, Bench
-from vpet_fast import config
+from vpet_fast import config, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, Images, open_dataset
 from vpet_fast.engine import train
 from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import Scheduler
+from vpet_fast.recipes import create_builder
 from vpet_fast.recipes.builder import JobBuilder
 from vpet_fast.recipes.stages import stages
 
@@ -39,7 +40,7 @@ def _jobs(builder: JobBuilder) -> list[Job]:
 
 def project(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any]:
     """Seconds for the same jobs' backbone work and validators, with compiling, once pixels are cached."""
-    builder = JobBuilder(data, settings, bench.runtime.precision, weights=False)
+    builder = create_builder(data, settings, bench.runtime.precision, weights=False)
     grids: dict[object, list[Train]] = {}
     inferred: Counter[tuple[str, str]] = Counter()
     scored = 0
@@ -75,7 +76,7 @@ def project(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str,
             add("training", images, benches[jobs[0].backbone.name].train(trials))
     for (name, peft), images in inferred.items():
         add("inference", images, benches[name].infer(peft, fp32=False))
-    width = builder.backbones[settings.student_family[0]].arch.width
+    width = builder.backbones[builder.student[0]].arch.width
     sides = validators.contenders(1, bench.runtime.device, len(data.validation), width, len(data.classes))
     for side, call in sides.items():
         seconds[side]["validators"] = (
@@ -113,7 +114,7 @@ def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any
         with mock.patch.dict(os.environ, cold):
             start = time.perf_counter()
             scheduler = Scheduler(open_launcher(Cache(folder), str(bench.runtime.device)))
-            scheduler.run(partial(stages, JobBuilder(data, settings, bench.runtime.precision)))
+            scheduler.run(partial(stages, create_builder(data, settings, bench.runtime.precision)))
             result = {"ours_seconds": round(time.perf_counter() - start), "stages": dict(scheduler.seconds)}
     return result | ({"peak_mib": torch.cuda.max_memory_reserved() >> 20} if bench.runtime.gpu else {})
 
@@ -121,7 +122,7 @@ def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any
 def measure(
     bench: Bench, dataset: str, shots: int | None, preset: str, names: str | None, real: bool
 ) -> dict[str, Any]:
-    settings = config.resolve(preset=preset, backbones=names, image_size=bench.image_size)
+    settings = recipes.resolve(preset=preset, backbones=names, image_size=bench.image_size)
     with tempfile.TemporaryDirectory() as folder:
         data = open_dataset(dataset, download=False, shots=shots, cache_dir=Path(folder))
     result: dict[str, Any] = {

@@ -14,7 +14,7 @@ from bench import plain
 from bench.peer import FP32, Peer, Setup, fastest
 from bench.timing import Contender, race
 from vpet_fast import encoders
-from vpet_fast.config import PRESETS, Trial
+from vpet_fast.config import Trial
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders import Encoder, create_encoder
 from vpet_fast.engine import InferenceModel, TrainingData, stack, stack_depth
@@ -22,6 +22,7 @@ from vpet_fast.engine.infer import WORTH_COMPILING
 from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
+from vpet_fast.recipes import PRESETS
 from vpet_fast.tuners import TUNERS
 
 IMAGES = 256

@@ -178,6 +178,7 @@ class Drill:
             while True:
                 run = self.run(cache)
                 tally["resumed from a checkpoint"] += any(kind == "checkpoint" for kind, _ in run.before)
+                tally["restarts that found finished work"] += bool(run.before)
                 number = 0
                 if tally["kills"] < count and not run.ends(self.random.uniform(0, 0.6 * self.seconds)):
                     number = self.random.choice(SIGNALS)
@@ -260,7 +261,9 @@ class Drill:
                     _require(inodes.setdefault(path, inode) == inode, f"{path} was replaced")
         for run in runs:
             self.check(run)
-        return Counter({"sweeps sharing a cache": count})
+        writers = Counter(name for run in runs for name in set(run.written()))
+        contested = sum(number > 1 for number in writers.values())
+        return Counter({"sweeps sharing a cache": count, "entries that several sweeps wrote": contested})
 
     def pruned(self) -> Counter[str]:
         """Empties the cache again and again under a running sweep."""
@@ -268,7 +271,7 @@ class Drill:
         while tally["prunes"] < 5 and not run.ends(self.random.uniform(0.1, 0.5) * self.seconds):
             tally.update({"prunes": 1, "entries pruned": len(run.cache.prune())})
         self.check(run, whole=False)
-        return tally
+        return tally + Counter({"entries made again": len(run.repeated())})
 
 
 @click.command(help=__doc__.splitlines()[0])

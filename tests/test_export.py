@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import vpet_fast
 from conftest import write_backbone
 from finished_runs import CLASSES, command, sweep, write_photos
-from vpet_fast import VPetError
+from vpet_fast import VPetError, atomic
 from vpet_fast.export import export
 from vpet_fast.runs.model_file import read_model
 from vpet_fast.tuners import TUNERS
@@ -131,6 +131,29 @@ def test_files_are_replaced_only_by_force_and_others_never(runs, tmp_path):
     assert (tmp_path / "timm/notes.txt").read_text() == "mine"
     assert json.loads((tmp_path / "timm/config.json").read_text())["label_names"] == list(CLASSES)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "timm"]
+
+
+@pytest.mark.parametrize("moved", [0, 1])
+def test_a_killed_export_leaves_no_litter_and_can_be_repeated(runs, tmp_path, monkeypatch, moved):
+    def dying(path, target):
+        if next(moves, None) is None:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    folder, replace, moves = runs["clip", "lora"].folder, Path.replace, iter(range(moved))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", dying)
+        patch.setattr(atomic, "_remove", lambda path: None)  # a killed process cleans nothing up
+        export(folder, ["safetensors", "timm"], tmp_path)
+    monkeypatch.setattr(atomic, "_was_running", lambda *_: False)
+    export(folder, ["safetensors", "timm"], tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "timm"]
+
+
+def test_no_export_names_a_folder_of_this_computer(runs, read_elsewhere, tmp_path_factory):
+    folder = runs["dino", "lora"].folder
+    for path in [folder / "model.safetensors", *(folder / "export").rglob("*.*")]:
+        assert str(tmp_path_factory.getbasetemp()).encode() not in path.read_bytes(), path
 
 
 def test_a_tuner_that_cannot_be_traced_is_named(runs, tmp_path, monkeypatch):

@@ -11,7 +11,8 @@ def drill(tmp_path_factory):
 
 
 def test_kills(drill):
-    assert drill.kills(4)["kills"] >= 4
+    tally = drill.kills(4)
+    assert tally["restarts that found finished work"] > 0 and tally["sweeps finished after kills"] > 0
 
 
 def test_damaged_entries(drill):
@@ -24,11 +25,11 @@ def test_a_full_disk(drill):
 
 
 def test_sweeps_at_once(drill):
-    assert drill.at_once(2)
+    assert drill.at_once(2)["entries that several sweeps wrote"] > 0
 
 
 def test_prunes_beside_a_sweep(drill):
-    assert drill.pruned()["prunes"] > 0
+    assert drill.pruned()["entries made again"] > 0
 
 
 def test_the_drill_notices_one_wrong_entry(drill, monkeypatch):

@@ -16,14 +16,14 @@ from scipy import special, stats
 
 import vpet_fast
 from vpet_cli.main import main
-from vpet_fast import VPetError, config
+from vpet_fast import VPetError, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import BENCHMARK, open_dataset
 from vpet_fast.jobs import JobContext
-from vpet_fast.paper import commands
 from vpet_fast.paper.confidence import most_confident
 from vpet_fast.paper.scaling import subsets
-from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes import create_builder
+from vpet_fast.runs import driver
 
 SEEDS, SHOTS, METHODS = (0, 1), (2, 3), ("labeled-only", "fixmatch", "pet", "v-pet")
 GRID = {"shots": SHOTS, "seeds": SEEDS, "method": METHODS, "peft": "full,lora"}
@@ -142,7 +142,7 @@ def test_the_folder(benchmark, accuracy):
 
 def test_a_subset_computes_nothing_and_opens_its_data_once(lab, accuracy, monkeypatch):
     opened = []
-    monkeypatch.setattr(commands, "open_dataset", lambda *a, **k: opened.append(a) or open_dataset(*a, **k))
+    monkeypatch.setattr(driver, "open_dataset", lambda *a, **k: opened.append(a) or open_dataset(*a, **k))
     part = {"backbones": lab.backbones[1], "teacher_backbones": lab.backbones, "peft": "full"}
     result = lab("benchmark", shots=3, seeds=1, method="pet,v-pet", **part)
     assert matrix(result, "table-7")[:, 0] == close(accuracy[1, 0, 2:, 1, 1])
@@ -282,7 +282,10 @@ def test_the_validators_distances(lab):
 def test_overlap_and_entropy(lab, benchmark):
     result = lab("analyze", analyses=["overlap", "entropy"], shots=2)
     data = open_dataset("digits", shots=2, max_pool=40, cache_dir=lab.cache)
-    builder, context = JobBuilder(data, config.resolve(**lab.settings), "fp32"), JobContext(Cache(lab.cache))
+    builder, context = (
+        create_builder(data, recipes.resolve(**lab.settings), "fp32"),
+        JobContext(Cache(lab.cache)),
+    )
     probabilities = []
     for run in result["runs"]:
         (model,) = (

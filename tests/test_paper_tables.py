@@ -11,18 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vpet_fast import VPetError, config
+from vpet_fast import VPetError, recipes
 from vpet_fast.data import BENCHMARK, open_dataset
 from vpet_fast.paper import plots, published
-from vpet_fast.paper.experiments import TABLES, short
-from vpet_fast.paper.scope import BASELINES, DatasetSetting, Row, Scope
+from vpet_fast.paper.experiments import TABLES
+from vpet_fast.paper.scope import BASELINES, DatasetSetting, Row, Scope, short
 from vpet_fast.paper.tables import Cell, Table, latex, markdown
 
 NAN = math.nan
 
 
 def scope(max_pool=None, changes=None, **axes):
-    return Scope(config.resolve(None, "paper", **changes or {}), max_pool, **axes)
+    return Scope(recipes.resolve(None, "paper", **changes or {}), max_pool, **axes)
 
 
 def table_of(text):

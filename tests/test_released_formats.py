@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import vpet_fast
@@ -26,15 +27,24 @@ def read_csv(name):
         return list(csv.DictReader(file))
 
 
-def test_the_cache_answers_the_same_sweep_in_full(stored):
+def test_the_cache_opens_whole_and_gives_the_same_sweep_only_what_we_would_compute_now(stored):
+    """If this fails on the newest format, a job's result has changed: raise its `version`."""
     cache = Cache("cache")
     assert len(cache.listing()) == stored["jobs"]["computed"]
-    assert all(cache.read(entry.kind, entry.key, "") for entry in cache.listing())
-    again = vpet_fast.sweep(
-        **stored["repeat"], **stored["settings"], cache="cache", out="again", progress=False
+    old = {entry[:2]: cache.read(*entry[:2], "") for entry in cache.listing()}
+    assert all(old.values())
+    again, fresh = (
+        vpet_fast.sweep(
+            **stored["repeat"], **stored["settings"], cache=name, out=f"{name}-run", progress=False
+        )
+        for name in ("cache", "fresh")
     )
-    assert again["jobs"]["computed"] == 0
-    assert again["accuracy"] == stored["accuracy"]
+    assert again["accuracy"] == fresh["accuracy"] and all(cache.read(*name, "") for name in old)
+    reused = old.keys() & {entry[:2] for entry in Cache("fresh").listing()}
+    assert again["jobs"]["computed"] == fresh["jobs"]["computed"] - len(reused)
+    for name in reused:
+        for array, values in Cache("fresh").read(*name, "").arrays.items():
+            np.testing.assert_allclose(old[name].arrays[array], values, atol=0.02, err_msg=f"{name} {array}")
 
 
 def test_the_run_predicts_lists_and_exports(stored):

@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import binomtest
-from sklearn.metrics import confusion_matrix, recall_score
+from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
 
 import vpet_fast
+from conftest import write_classes
 from finished_runs import CLASSES, sweep, write_photos
 from vpet_cli.sweep import _outcome
-from vpet_fast.runs import report, results
+from vpet_fast.runs import metrics, report, results
 from vpet_fast.runs.report import findings, pictures
 
 
@@ -92,6 +93,19 @@ def test_the_tables_agree_with_scikit_learn(run):
     assert dict(cells(part(page, "accuracy"))) == {n: f"{a:.1f}%" for n, a in run.results["accuracy"].items()}
 
 
+def test_a_right_model_of_uneven_classes_has_not_collapsed(options, tmp_path):
+    for split, counts in {"labeled": (3, 3), "unlabeled": (57, 3), "test": (38, 2)}.items():
+        write_classes(tmp_path / "data" / split, ("good", "bad"), counts[0], seed=len(split))
+        for extra in range(counts[1], counts[0]):
+            (tmp_path / "data" / split / "bad" / f"{extra}.png").unlink()
+    run = sweep(tmp_path / "data", tmp_path / "run", method="labeled-only", **options)
+    truth, given = run.outcome.builder.data.test_labels, run.logits("test").argmax(1)
+    assert metrics.is_concentrated(np.bincount(run.logits("validation").argmax(1)))
+    assert not run.results["collapsed"] and run.results["majority_share"] == 95
+    balanced = run.results["balanced_accuracy"]["labeled-only"]
+    assert balanced == pytest.approx(100 * balanced_accuracy_score(truth, given), abs=1e-3) and balanced > 90
+
+
 def test_every_trial_has_a_curve_and_the_ranks_that_selected_it(run):
     page = page_of(run)
     rows = [row for table in page.findall(".//table[@class='trials']") for row in cells(table)]
@@ -140,18 +154,18 @@ def test_a_collapsed_model_is_called_out(run, monkeypatch, collapsed, verdict):
 
     logits, truth = vpet_fast.jobs.Outputs.logits, run.outcome.builder.data.test_labels
     monkeypatch.setattr(vpet_fast.jobs.Outputs, "logits", outputs)
-    page = parse(report.render(run.results, run.outcome, run.context, None))
+    summary = run.results | results.summarise(run.outcome, run.context)
+    page = parse(report.render(summary, run.outcome, run.context, None))
     assert (part(page, "collapse") is not None) == (collapsed == "final")
     assert part(page, "verdict").find("b").text == verdict
-    summary = run.results | results.summarise(run.outcome, run.context)
     assert summary["collapsed"] == ("collapsed" in _outcome(summary)) == (collapsed == "final")
 
 
 @pytest.mark.parametrize(
     ("counts", "warned"), [([95, 5], True), ([70, 30], False), ([9] * 4 + [0] * 6, True), ([9, 4] * 5, False)]
 )
-def test_collapse_means_one_class_or_few(counts, warned):
-    assert (findings.collapse(np.array(counts)) is not None) == warned
+def test_concentrated_means_one_class_or_few(counts, warned):
+    assert metrics.is_concentrated(np.array(counts)) == warned
 
 
 @settings(derandomize=True, deadline=None, max_examples=30)

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 
 import vpet_fast
 from finished_runs import CLASSES, command, read_rows, sweep, write_photos
-from vpet_fast import VPetError
+from vpet_fast import VPetError, atomic
 from vpet_fast.data import load_image
 from vpet_fast.runs import folder as run_folder
 from vpet_fast.runs import pseudo_labels, report
@@ -174,8 +175,23 @@ def test_a_killed_write_never_looks_complete_and_can_be_repeated(run, tmp_path, 
         write(run, folder)
     with pytest.raises(VPetError, match="not a finished run"):
         vpet_fast.load(folder)
+    monkeypatch.setattr(atomic, "_was_running", lambda *_: False)
     write(run, folder)
     assert contents(folder) == contents(run.folder)
+
+
+@pytest.mark.parametrize("age", [0, 3600])
+def test_the_lock_of_a_restarted_container_is_removed_with_a_line(run, copy, monkeypatch, caplog, age):
+    monkeypatch.setattr(run_folder, "LOCK_SECONDS", 0.1 if age == 0 else 600)
+    (lock := copy / run_folder.LOCK).write_text("1\nanother-host\n")
+    os.utime(lock, (lock.stat().st_mtime - age,) * 2)
+    write(run, copy)
+    assert str(lock) in caplog.text and not lock.exists()
+
+
+def test_a_refusal_names_our_files_and_never_the_folder_for_removal(copy):
+    with pytest.raises(VPetError, match=f"move away its {RESULTS}, {MODEL}, {PSEUDO_LABELS}, {REPORT}$"):
+        run_folder.check_free(copy, "another")
 
 
 def test_a_full_disk_leaves_the_earlier_files(run, copy, monkeypatch):

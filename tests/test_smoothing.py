@@ -7,6 +7,7 @@ from sklearn.preprocessing import normalize
 
 from conftest import DEVICES
 from vpet_fast.labeling import propagation
+from vpet_fast.recipes.fast import PROPAGATION
 
 CPU = torch.device("cpu")
 
@@ -33,7 +34,9 @@ def test_propagation_equals_the_closed_form(monkeypatch, classes, values, device
     points, labels = blobs(260, classes)
     targets = np.random.default_rng(1).dirichlet(np.ones(classes), 260).astype(np.float32)
     rows = np.arange(3, 3 + classes)
-    shares, chosen = propagation.smooth(targets, points, rows, labels[rows], 0.5, torch.device(device, 0))
+    shares, chosen = propagation.smooth(
+        targets, points, rows, labels[rows], 0.5, PROPAGATION, torch.device(device, 0)
+    )
     ours = torch.zeros(260, classes).scatter_(1, chosen, shares).numpy()
 
     graph = kneighbors_graph(points, 10, metric="cosine").toarray()
@@ -61,7 +64,7 @@ def test_the_inverted_index_finds_nearly_the_same_neighbours(monkeypatch):
 def test_a_tiny_pool_of_identical_images_gives_probabilities(count):
     points = propagation.embed([np.ones((count, 8), np.float16)], 2, CPU)
     shares, chosen = propagation.smooth(
-        np.full((count, 2), 0.5, np.float32), points, np.arange(2), np.arange(2), 0.5, CPU
+        np.full((count, 2), 0.5, np.float32), points, np.arange(2), np.arange(2), 0.5, PROPAGATION, CPU
     )
     np.testing.assert_allclose(shares.sum(1), 1, atol=1e-6)
     assert chosen[:2, 0].tolist() == [0, 1] and (shares[:2, 0] == 1).all()

@@ -12,14 +12,14 @@ from scipy.special import softmax
 
 import vpet_fast
 from conftest import tinted, write_backbone, write_classes
-from vpet_fast import VPetError, config
+from vpet_fast import VPetError, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import open_dataset
 from vpet_fast.engine import Trainer
 from vpet_fast.labeling.ensemble import RULES
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import Scheduler
-from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.recipes import create_builder
 from vpet_fast.recipes.stages import stages
 
 
@@ -199,7 +199,7 @@ def test_ensemble_rules(rule):
 def test_a_student_learns_the_winners_votes(tmp_path, class_folders, tiny_settings):
     data = open_dataset(class_folders, shots=2, cache_dir=tmp_path)
     scheduler = Scheduler(open_launcher(Cache(tmp_path)), progress=False)
-    outcome = scheduler.run(partial(stages, JobBuilder(data, config.resolve(**tiny_settings), "fp32")))
+    outcome = scheduler.run(partial(stages, create_builder(data, recipes.resolve(**tiny_settings), "fp32")))
     winners = [search.winner for (_, peft), search in outcome.teachers.items() if peft != "linear"]
     pool = torch.from_numpy(np.stack(list(data.pool.read(16))))
     votes = sum(np.eye(3)[job.model(scheduler.context)(pool)[1].argmax(1).cpu()] for job in winners) / 4
@@ -221,11 +221,11 @@ def test_the_fast_student_goes_on_from_its_teacher_and_a_head_fitted_to_smoothed
         pool=data.pool.take(np.arange(len(data.pool))[::-1]),
         labeled_rows=len(data.pool) - 1 - data.labeled_rows,
     )
-    settings = config.resolve(
+    settings = recipes.resolve(
         backbones=tiny_dino, image_size=16, precision="fp32", max_validation=20, students={"lr": 1e-12}
     )
     scheduler = Scheduler(open_launcher(Cache(tmp_path)), progress=False)
-    outcome = scheduler.run(partial(stages, JobBuilder(data, settings, "fp32")))
+    outcome = scheduler.run(partial(stages, create_builder(data, settings, "fp32")))
     assert len(outcome.builder.data.validation) == 20
 
     targets = scheduler.context.read(outcome.pseudo_labels, "targets").arrays["targets"]
@@ -255,7 +255,7 @@ def test_the_default_recipe_takes_a_twentieth_of_the_papers_compute(dataset):
 )
 def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_steps, students):
     data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
-    builder = JobBuilder(data, config.resolve(preset=preset), "bf16", weights=False)
+    builder = create_builder(data, recipes.resolve(preset=preset), "bf16", weights=False)
     jobs = {stage.title: stage.jobs for stage in stages(builder, lambda job: None)}
     teachers = [job.trial for job in jobs["Teachers"] if job.trial.peft != "linear"]
     assert len(teachers) == 96 and {trial.steps for trial in teachers} == {teacher_steps}
@@ -281,5 +281,7 @@ def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_ste
 )
 def test_default_teachers_take_their_methods_own_rate_and_views(tmp_path, peft, changes, expected):
     data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
-    jobs = JobBuilder(data, config.resolve(teachers=changes), "bf16", weights=False).teachers(("clip", peft))
+    jobs = create_builder(data, recipes.resolve(teachers=changes), "bf16", weights=False).teachers(
+        ("clip", peft)
+    )
     assert [(job.trial.lr, job.trial.augment, job.start is not None) for job in jobs] == expected

@@ -123,7 +123,7 @@ def test_a_trial_ignores_its_neighbours(poison, monkeypatch):
         alone = score(features[t : t + 1], logits[t : t + 1])
         for name in NAMES:
             torch.testing.assert_close(alone[name][0], together[name][t], rtol=0, atol=0, equal_nan=True)
-    monkeypatch.setattr(validators, "_GROUP_VALUES", 2 * features[0].numel())
+    monkeypatch.setattr(validators.scores, "_GROUP_VALUES", 2 * features[0].numel())
     backwards = {name: x.flip(0) for name, x in score(features.flip(0), logits.flip(0)).items()}
     torch.testing.assert_close(backwards, together, rtol=0, atol=0, equal_nan=True)
 

@@ -20,7 +20,11 @@ _FUNCTIONS = {
     "load": "runs.classifier",
     "sweep": "api",
 }
-_MODULES = ("objectives", "tuners", "validators")
+_MODULES = ("data", "export", "objectives", "tuners", "validators")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_MODULES, "__version__"})
 
 
 def __getattr__(name: str) -> Any:

@@ -1,77 +1,42 @@
 """`sweep`: one data set, one method, one run folder."""
 
 import contextlib
-import json
 import re
-import time
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vpet_fast.cache import Cache, default_cache
-from vpet_fast.config import resolve
-from vpet_fast.data import open_dataset
 from vpet_fast.errors import VPetError
-from vpet_fast.launch import open_launcher
-from vpet_fast.launch.scheduler import Scheduler
-from vpet_fast.recipes.builder import JobBuilder, check_names
+from vpet_fast.recipes import create_builder, resolve
+from vpet_fast.recipes.builder import check_names
 from vpet_fast.recipes.stages import stages
 from vpet_fast.runs import folder as run_folder
 from vpet_fast.runs import results
+from vpet_fast.runs.driver import Driver, RunOptions, as_json, takes_run_options
 
 
-def sweep(
-    dataset: str | Path,
-    *,
-    shots: int | None = None,
-    data_dir: str | Path | None = None,
-    max_pool: int | None = None,
-    config: str | Path | None = None,
-    cache: str | Path | None = None,
-    out: str | Path | None = None,
-    devices: str | Sequence[str] | None = None,
-    slurm: str | None = None,
-    dry_run: bool = False,
-    progress: bool = True,
-    on_plan: Callable[[dict[str, Any]], None] | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Runs a sweep and returns the content of OUT/results.json; with `dry_run`, only its plan.
+@takes_run_options
+def sweep(dataset: str | Path, *, shots: int | None = None, **keywords: Any) -> dict[str, Any]:
+    """Trains a classifier, writes its run folder, and returns the content of OUT/results.json.
 
-    `settings` are `preset` and the fields of `config.Settings`, such as `method`, `backbones`, `peft`,
-    `student`, `ensemble`, `image_size` and `seed`. They outrank the `config` file, which outranks the preset.
+    Args:
+        dataset: a folder, a CSV, the name of a built-in data set, or hf:OWNER/NAME.
+        shots: how many labelled images to draw for each class; by default all that have a label.
     """
-    start = time.perf_counter()
-    chosen = resolve(config, **settings)
-    check_names(chosen)
-    store = Cache(cache or default_cache())
-    with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
-        asked: dict[str, Any] = {"shots": shots, "data_dir": data_dir and str(data_dir), "max_pool": max_pool}
-        data = open_dataset(dataset, seed=chosen.seed, cache_dir=store.root, download=not dry_run, **asked)
-        builder = JobBuilder(data, chosen, launcher.runtime.precision, weights=not dry_run)
-        scheduler, procedure = Scheduler(launcher, progress), partial(stages, builder)
-        plan = results.describe(builder)
-        run_id = plan["run_id"]
-        folder = Path(out or Path("runs", re.sub(r"\W+", "-", Path(data.name).name) + f"-{run_id[:8]}"))
-        if not dry_run:
-            run_folder.check_free(folder, run_id)
-        if dry_run or on_plan:
-            plan |= scheduler.plan(procedure)
-            if on_plan:
-                on_plan(plan)
-        if dry_run:
-            return json.loads(json.dumps(plan))
-        outcome = scheduler.run(procedure)
+    options = RunOptions.take(keywords)
+    settings = resolve(options.config, **keywords)
+    check_names(settings)
+    with contextlib.closing(Driver(options)) as driver:
+        data = driver.open_dataset(dataset, shots, settings.seed)
+        builder = create_builder(data, settings, driver.launcher.runtime.precision, not options.dry_run)
+        steps, name = partial(stages, builder), re.sub(r"\W+", "-", Path(data.name).name)
+        plan = driver.plan(results.describe(builder), steps, name, run_folder.check_free)
+        if options.dry_run:
+            return plan
+        outcome, context = driver.scheduler.run(steps), driver.launcher.context
         if outcome.final.diverged:
-            raise VPetError(f"every trial of {plan['student']} diverged: lower the learning rates")
-        summary = results.summarise(outcome, launcher.context) | {
-            "repeat": {"dataset": str(dataset)} | asked,
-            "device": launcher.runtime.description,
-            "out": str(folder),
-            "jobs": scheduler.counts,
-            "stage_seconds": {title: round(seconds, 2) for title, seconds in scheduler.seconds.items()},
-            "seconds": round(time.perf_counter() - start, 2),
-        }
-        run_folder.write(folder, summary, outcome, launcher.context)
-    return json.loads(json.dumps(summary))
+            raise VPetError(f"every trial of {':'.join(builder.student)} diverged: lower the learning rates")
+        repeat = {"dataset": str(dataset), "shots": shots} | options.for_data
+        summary = as_json(results.summarise(outcome, context) | {"repeat": repeat} | driver.record())
+        run_folder.write(driver.folder, summary, outcome, context)
+    return summary

@@ -23,13 +23,20 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the result
 cache = click.option("--cache", type=PATH, metavar="DIR", help="[default: $VPET_CACHE or ~/.cache/vpet-fast]")
 dry_run = click.option("--dry-run", is_flag=True, help="Stop after the plan, and download nothing.")
 
+columns = several(
+    click.option("--path-column", metavar="NAME", help="The label table's column of image paths."),
+    click.option("--label-column", metavar="NAME", help="The label table's column of labels."),
+)
+
 # How and where any experiment runs.
 experiment = several(
+    columns,
     click.option("--image-size", type=int, metavar="N", help="Pixels a side, rounded to whole patches."),
     click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images."),
     click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),
     click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
     click.option("--precision", metavar="NAME", help="auto, bf16, fp16, fp32 or fp32-int8.  [default: auto]"),
+    click.option("--engine", metavar="NAME", help="auto, or plain for PyTorch alone.  [default: auto]"),
     click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
     click.option(
         "--slurm",

@@ -67,9 +67,16 @@ def _heading(plan: dict[str, Any]) -> str:
 def _outcome(result: dict[str, Any]) -> str:
     accuracy, jobs = result["accuracy"], result["jobs"]
     rows = [
-        (name, f"{value:.1f}", f"{value - accuracy['labeled-only']:+.1f}") for name, value in accuracy.items()
+        (
+            name,
+            f"{value:.1f}",
+            f"{value - accuracy['labeled-only']:+.1f}",
+            f"{result['balanced_accuracy'][name]:.1f}",
+        )
+        for name, value in accuracy.items()
     ]
-    scores = table(("Method", "Test accuracy %", "Against labeled-only"), rows)
+    scores = table(("Method", "Test accuracy %", "Against labeled-only", "Balanced accuracy %"), rows)
+    scores += f"\nThe commonest class is {result['majority_share'] or 0:.1f}% of the test images."
     warning = "The model may have collapsed: it puts most images in a few classes. See report.html.\n"
     return (
         f"{scores if rows else 'There are no test labels, so no accuracy.'}\n\n"

@@ -1,25 +1,20 @@
-"""Frozen settings, and how they are read from options and TOML files."""
+"""Frozen settings, how options and TOML files change them, and their digests."""
 
-from vpet_fast.config.settings import (
-    PRECISIONS,
-    PRESETS,
-    Grid,
-    Settings,
-    Trial,
-    choose,
-    digest,
-    resolve,
-    set_fields,
-)
+from vpet_fast.config.keys import digest, set_fields
+from vpet_fast.config.parsing import override, read_toml
+from vpet_fast.config.settings import ENGINES, PRECISIONS, Grid, Head, Schedule, Settings, Trial, choose
 
 __all__ = [
+    "ENGINES",
     "PRECISIONS",
-    "PRESETS",
     "Grid",
+    "Head",
+    "Schedule",
     "Settings",
     "Trial",
     "choose",
     "digest",
-    "resolve",
+    "override",
+    "read_toml",
     "set_fields",
 ]

@@ -3,7 +3,7 @@
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders.architecture import ACTIVATIONS, Architecture, Backbone, ViTArchitecture, Weights
 from vpet_fast.encoders.base import Encoder, FrozenPrefix
-from vpet_fast.encoders.loading import BackboneRef, load, refer
+from vpet_fast.encoders.loading import BackboneRef, load, refer, short_name
 from vpet_fast.encoders.sources import ALIASES
 from vpet_fast.encoders.vit import FusedViT
 from vpet_fast.encoders.wrapper import TimmEncoder
@@ -21,6 +21,7 @@ __all__ = [
     "create_encoder",
     "load",
     "refer",
+    "short_name",
 ]
 
 

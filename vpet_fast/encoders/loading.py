@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,11 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
     except Exception as error:  # timm's constructors raise almost anything
         cause = " ".join(str(error).split())[:240] or type(error).__name__
         raise VPetError(f"cannot load backbone {name!r} at {image_size} px: {cause}") from error
+
+
+def short_name(name: str) -> str:
+    """A backbone's name without the folders of this computer, for files that are passed on."""
+    return re.sub(r"(local-dir:|@)[^@]*[/\\](?=[^@])", r"\1", name.rstrip("/\\"))
 
 
 def _describe(source: ModelSource, image_size: int) -> tuple[ModelSource, Architecture]:

@@ -59,6 +59,7 @@ class SmoothedLabels(PseudoLabels):
     rows: Labels  # the pool's labelled images
     labels: Labels
     balance: float
+    values: propagation.Propagation
 
     @property
     def host_seconds(self) -> float:
@@ -72,6 +73,6 @@ class SmoothedLabels(PseudoLabels):
         features = [context.read(outputs, "features").arrays["features"] for outputs in self.teachers]
         points = propagation.embed(features, plain.shape[1], device)
         shares, classes = propagation.smooth(
-            plain, points, self.rows.values, self.labels.values, self.balance, device
+            plain, points, self.rows.values, self.labels.values, self.balance, self.values, device
         )
         return lambda rows, logits: torch.zeros(logits.shape[1:]).scatter_(1, classes[rows], shares[rows])

@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -76,6 +76,10 @@ class Train(Job):
     @property
     def host_seconds(self) -> float:
         return 0.1 + 2e-4 * self.trial.steps
+
+    def starting_from(self, *models: "Train") -> "Train":
+        """This job with `models` added to those whose trainables it starts from."""
+        return replace(self, start=(*(self.start or ()), *models) or None)
 
     def params(self, context: JobContext) -> Weights:
         arrays = context.read(self, "param/").arrays

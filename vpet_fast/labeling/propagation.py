@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,14 +11,20 @@ from torch.nn import functional as F
 
 from vpet_fast.devices import faiss_index
 
-NEIGHBOURS = 10
-ALPHA = 0.8  # the neighbours' weight against an image's own label
-ITERATIONS = 30  # ALPHA ** ITERATIONS is a thousandth
-SHARPEN = 3
-TOP = 10  # classes that a target keeps
 EXACT_SEARCH = 100_000  # images; beyond that, an inverted index
 _ROWS = 2**14
 _VALUES = 2**26  # scores in memory at once
+
+
+@dataclass(frozen=True)
+class Propagation:
+    """The values of label propagation."""
+
+    neighbours: int
+    alpha: float  # the neighbours' weight against an image's own label
+    iterations: int
+    sharpen: int  # the power that the scores are raised to
+    top: int  # the number of classes that a target keeps
 
 
 def _pieces(array: np.ndarray, device: torch.device) -> Iterator[Tensor]:
@@ -76,21 +83,22 @@ def smooth(
     rows: np.ndarray,
     labels: np.ndarray,
     balance: float,
+    values: Propagation,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """[N, C] targets, of which `rows` have true `labels` -> each image's top probabilities and their classes.
 
-    Iterates P = ALPHA S P + (1 - ALPHA) Y, with S = D^-1/2 (A + A^T) D^-1/2 (Zhou et al. 2004). A class's
+    Iterates P = alpha S P + (1 - alpha) Y, with S = D^-1/2 (A + A^T) D^-1/2 (Zhou et al. 2004). A class's
     scores are then divided by their total to the power `balance`; 1 would assume classes of equal size.
     """
     count, classes = targets.shape
-    nearest = neighbours(points, max(1, min(NEIGHBOURS, count // (2 * classes))), device)
+    nearest = neighbours(points, max(1, min(values.neighbours, count // (2 * classes))), device)
     ends = torch.stack([(nearest >= 0).nonzero()[:, 0], nearest[nearest >= 0]])
     source, target = torch.cat([ends, ends.flip(0)], 1)
     degree = source.bincount(minlength=count)
     order, offsets = source.argsort(stable=True), degree.cumsum(0) - degree
     source, target = source[order], target[order]
-    weight = ALPHA * (degree[source] * degree[target]).rsqrt()
+    weight = values.alpha * (degree[source] * degree[target]).rsqrt()
 
     best, chosen = (
         torch.empty(count, 0, device=device),
@@ -100,12 +108,12 @@ def smooth(
         own = np.array(targets[:, columns[0] : columns[-1] + 1])  # classes propagate independently
         own[rows] = labels[:, None] == columns
         scores = start = torch.from_numpy(own).to(device)
-        for _ in range(ITERATIONS):
+        for _ in range(values.iterations):
             scores = F.embedding_bag(target, scores, offsets, mode="sum", per_sample_weights=weight)
-            scores.add_(start, alpha=1 - ALPHA)
+            scores.add_(start, alpha=1 - values.alpha)
         scores /= scores.sum(0).clamp(min=1e-6) ** balance
         scores[rows] = start[rows]
-        top, place = scores.topk(min(TOP, len(columns)))
-        best, order = torch.cat([best, top], 1).topk(min(TOP, columns[-1] + 1))
+        top, place = scores.topk(min(values.top, len(columns)))
+        best, order = torch.cat([best, top], 1).topk(min(values.top, columns[-1] + 1))
         chosen = torch.cat([chosen, place + columns[0]], 1).gather(1, order)
-    return F.normalize((best / best[:, :1]) ** SHARPEN, p=1).cpu(), chosen.cpu()
+    return F.normalize((best / best[:, :1]) ** values.sharpen, p=1).cpu(), chosen.cpu()

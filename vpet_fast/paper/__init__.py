@@ -1,1 +1,1 @@
-"""The paper's experiments: `commands` runs the views that make its tables and figures."""
+"""The paper's experiments: `commands` runs the experiments that make its tables and figures."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vpet_fast import validators
 from vpet_fast.paper import plots
 from vpet_fast.paper.experiments import GAIN, Experiment, Table8, grouped
 from vpet_fast.paper.runs import Runs
@@ -12,6 +13,8 @@ from vpet_fast.paper.tables import Cell, Table
 
 
 class FullAgainstPeft(Table8):
+    """Table 8 averaged over the settings."""
+
     def tables(self, runs: Runs) -> Iterator[Table]:
         comparisons = dict(self.comparisons(runs))
         columns = [*next(iter(comparisons.values()))]
@@ -24,6 +27,8 @@ class FullAgainstPeft(Table8):
 
 
 class Ranks(Experiment):
+    """How often each method takes each rank, and its mean accuracy."""
+
     needs = "two methods"
 
     def __init__(self, scope: Scope) -> None:
@@ -36,7 +41,7 @@ class Ranks(Experiment):
             [np.mean([self.across(runs, row) for row in rows], 0) for rows in methods.values()]
         )
         rounded = accuracy.round(9)  # so that the order of a sum breaks no tie
-        ranks = np.where(np.isnan(accuracy), len(methods), 1.0 + (rounded > rounded[:, None]).sum(1))
+        ranks = validators.ranks(rounded)
         unpublished = np.zeros(accuracy.shape[-1])
         unpublished[-1] = 0 * accuracy[..., -1].sum()  # NaN, unless the paper has every cell
         places = range(1, len(methods) + 1)

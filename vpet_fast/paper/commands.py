@@ -1,30 +1,27 @@
-"""`benchmark` and `analyze`: run what some views need, once, and write their tables to a folder."""
+"""`benchmark` and `analyze`: run what some experiments need, once, and write their tables to a folder."""
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import json
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vpet_fast.atomic import replacing
-from vpet_fast.cache import Cache, default_cache
-from vpet_fast.config import digest, resolve
-from vpet_fast.data import Dataset, open_dataset
-from vpet_fast.devices.versions import versions
+from vpet_fast.config import digest
+from vpet_fast.data import Dataset
 from vpet_fast.errors import VPetError
-from vpet_fast.launch import open_launcher
-from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stages, together
+from vpet_fast.launch.scheduler import ResultLookup, Stages, together
 from vpet_fast.paper import averages, confidence, plots, scaling, selection
 from vpet_fast.paper.experiments import TABLES, Experiment
 from vpet_fast.paper.runs import Runs
 from vpet_fast.paper.scope import AXES, Choice, DatasetSetting, Scope, names
 from vpet_fast.paper.tables import Table
+from vpet_fast.recipes import resolve
 from vpet_fast.runs import files as run_files
 from vpet_fast.runs import folder as run_folder
+from vpet_fast.runs.driver import Driver, RunOptions, as_json, takes_run_options
 
 ANALYSES: dict[str, Callable[[Scope], Experiment]] = {
     "validators": selection.Selection,
@@ -36,22 +33,38 @@ ANALYSES: dict[str, Callable[[Scope], Experiment]] = {
 }
 
 
+@takes_run_options
 def benchmark(dataset: Choice = None, *, tables: Choice = None, **options: Any) -> dict[str, Any]:
-    """Makes the paper's tables and returns the content of OUT/results.json; with `dry_run`, only its plan.
+    """Makes the paper's tables, and returns the content of OUT/results.json.
 
-    `tables` is from 1, 3, 7, 8, 9 and 10; by default all but 10. `dataset`, `shots`, `method`, `backbones`,
-    `peft`, `seeds`, `teacher_backbones` and `teacher_peft` each take one value, a list, or text with commas.
-    The other options are those of `sweep`, but the preset is "paper" unless one is named.
+    The preset is "paper" unless one is named. Each of these takes one value, a list, or text with commas.
+
+    Args:
+        dataset: the columns, each as NAME or NAME:SHOTS; by default the paper's six.
+        tables: any of 1, 3, 7, 8, 9 and 10; by default all but 10.
+        shots: the shots of each data set.
+        method: the rows' methods.
+        backbones: the students' backbones.
+        peft: the students' PEFT methods.
+        seeds: the seeds to run, not their number.
+        teacher_backbones: the teachers' backbones; by default the preset's.
+        teacher_peft: the teachers' PEFT methods; by default the preset's.
     """
     chosen = names("table", tables, TABLES)
     experiments = {f"table {name}": TABLES[name] for name in chosen or TABLES if chosen or name != "10"}
     return _run("benchmark", experiments, bool(chosen), dataset=dataset, **options)
 
 
+@takes_run_options
 def analyze(dataset: Choice = None, *, analyses: Choice = None, **options: Any) -> dict[str, Any]:
-    """Like `benchmark`, for `analyses`: validators, ensemble, full-vs-peft, overlap, entropy and ranks.
+    """Makes the paper's analyses, and returns the content of OUT/results.json.
 
-    `rules` chooses the ensemble rules that "ensemble" compares.
+    It chooses its rows and columns with the arguments of `benchmark`.
+
+    Args:
+        dataset: the data sets, each as NAME or NAME:SHOTS; by default the paper's for each analysis.
+        analyses: any of validators, ensemble, full-vs-peft, overlap, entropy and ranks; by default all.
+        rules: the ensemble rules that "ensemble" compares; by default all four.
     """
     chosen = names("analysis", analyses, ANALYSES)
     experiments = {name: ANALYSES[name] for name in chosen or ANALYSES}
@@ -59,80 +72,42 @@ def analyze(dataset: Choice = None, *, analyses: Choice = None, **options: Any) 
 
 
 def _run(
-    command: str,
-    makers: Mapping[str, Callable[[Scope], Experiment]],
-    named: bool,
-    /,
-    *,
-    data_dir: str | Path | None = None,
-    max_pool: int | None = None,
-    config: str | Path | None = None,
-    cache: str | Path | None = None,
-    out: str | Path | None = None,
-    devices: str | Sequence[str] | None = None,
-    slurm: str | None = None,
-    dry_run: bool = False,
-    progress: bool = True,
-    on_plan: Callable[[dict[str, Any]], None] | None = None,
-    **options: Any,
+    command: str, makers: Mapping[str, Callable[[Scope], Experiment]], named: bool, /, **keywords: Any
 ) -> dict[str, Any]:
-    start = time.perf_counter()
-    axes = {name: options.pop(name, None) for name in AXES}
-    scope = Scope(resolve(config, "paper", **options), max_pool, **axes)
-    experiments, notes = _feasible({name: make(scope) for name, make in makers.items()}, named)
-    store = Cache(cache or default_cache())
-    with contextlib.closing(open_launcher(store, devices, slurm)) as launcher:
-        opener = functools.partial(
-            open_dataset, data_dir=data_dir, cache_dir=store.root, max_pool=max_pool, download=not dry_run
-        )
-        data = _open(experiments.values(), scope.seeds, opener)
-        cells = (
-            (setting, row)
-            for experiment in experiments.values()
-            for setting in experiment.settings
-            for row in experiment.rows
-        )
-        runs, scheduler = (
-            Runs(scope, data, cells, launcher, weights=not dry_run),
-            Scheduler(launcher, progress),
-        )
-        for experiment in experiments.values():
+    options, axes = RunOptions.take(keywords), {name: keywords.pop(name, None) for name in AXES}
+    scope = Scope(resolve(options.config, "paper", **keywords), options.max_pool, **axes)
+    by_name, notes = _feasible({name: make(scope) for name, make in makers.items()}, named)
+    experiments = by_name.values()
+    with contextlib.closing(Driver(options)) as driver:
+        data = _open(experiments, scope.seeds, driver)
+        cells = (cell for each in experiments for cell in itertools.product(each.settings, each.rows))
+        runs = Runs(scope, data, cells, driver.launcher, weights=not options.dry_run)
+        for experiment in experiments:
             experiment.prepare(runs)
 
-        def procedure(read: ResultLookup) -> Stages[None]:
-            read = runs.remembering(read)
-            yield from runs.procedure(read)
-            yield from together([experiment.procedure(runs, read) for experiment in experiments.values()])
+        def stages(lookup: ResultLookup) -> Stages[None]:
+            lookup = runs.remembering(lookup)
+            yield from runs.stages(lookup)
+            yield from together([experiment.stages(runs, lookup) for experiment in experiments])
 
-        summary = _describe(command, experiments, runs)
-        summary["notes"] = notes + runs.notes(runs.settings)
-        folder = Path(out or Path("runs", f"{command}-{summary['run_id'][:8]}"))
-        if not dry_run:
-            _check_free(folder, summary["run_id"])
-        if dry_run or on_plan:
-            plan = _plain(summary | scheduler.plan(procedure))
-            if on_plan:
-                on_plan(plan)
-            if dry_run:
-                return plan
-        scheduler.run(procedure)
-        tables = [table for experiment in experiments.values() for table in _tables(experiment, runs)]
+        summary = _describe(command, by_name, runs) | {"notes": notes + runs.notes(runs.settings)}
+        plan = driver.plan(summary, stages, command, _check_free)
+        if options.dry_run:
+            return plan
+        driver.scheduler.run(stages)
+        tables = [table for experiment in experiments for table in _tables(experiment, runs)]
         summary |= {
             "notes": notes + runs.notes(runs.settings) + runs.failure_notes(),
             "runs": list(runs.records()),
             "tables": {table.name: table.record() for table in tables},
-            "versions": versions(),
-            "device": launcher.runtime.description,
-            "out": str(folder),
-            "jobs": scheduler.counts,
-            "seconds": round(time.perf_counter() - start, 2),
         }
-    _write(folder, summary := _plain(summary), tables)
+        summary = as_json(summary | driver.record())
+    _write(driver.folder, summary, tables)
     return summary
 
 
 def _feasible(experiments: dict[str, Experiment], named: bool) -> tuple[dict[str, Experiment], list[str]]:
-    """The views that the scope allows, and why not the others. One asked for by name is never dropped."""
+    """The experiments that the scope allows, and notes on the others. A named one is never left out."""
     lacks = [
         f"{name} needs {experiment.needs}" for name, experiment in experiments.items() if experiment.empty
     ]
@@ -144,13 +119,13 @@ def _feasible(experiments: dict[str, Experiment], named: bool) -> tuple[dict[str
 
 
 def _open(
-    experiments: Iterable[Experiment], seeds: Sequence[int], opener: Callable[..., Dataset]
+    experiments: Iterable[Experiment], seeds: Sequence[int], driver: Driver
 ) -> dict[tuple[DatasetSetting, int], Dataset]:
     data = {}
     for experiment in experiments:
         for setting, seed in ((setting, seed) for setting in experiment.settings for seed in seeds):
             if (setting, seed) not in data:
-                data[setting, seed] = opener(setting.dataset, shots=setting.shots, seed=seed)
+                data[setting, seed] = driver.open_dataset(setting.dataset, setting.shots, seed)
             if experiment.tested and data[setting, seed].test is None:
                 raise VPetError(
                     f"{setting.dataset} has no test labels, so no accuracy: add some, or keep to sweep and "
@@ -204,20 +179,17 @@ def _describe(command: str, experiments: dict[str, Experiment], runs: Runs) -> d
 
 
 def _tables(experiment: Experiment, runs: Runs) -> Iterator[Table]:
-    """The view's tables, each naming its preset and its data."""
+    """The experiment's tables, each naming its preset and its data."""
     scope = runs.scope
     preset = scope.base.preset + f", with changes to {', '.join(scope.changes)}" * bool(scope.changes)
     sources = list(
-        dict.fromkeys(f"{setting.dataset}: {runs.source(setting)}" for setting in experiment.settings)
+        dict.fromkeys(
+            f"{runs.labels[setting.dataset]}: {runs.source(setting)}" for setting in experiment.settings
+        )
     )
     for table in experiment.tables(runs):
         notes = table.notes + runs.notes(experiment.settings)
         yield dataclasses.replace(table, preset=preset, seeds=scope.seeds, sources=sources, notes=notes)
-
-
-def _plain(value: dict[str, Any]) -> dict[str, Any]:
-    """As JSON holds it, with null for NaN."""
-    return json.loads(json.dumps(value), parse_constant=lambda name: None)
 
 
 def _check_free(folder: Path, run_id: str) -> None:
@@ -231,18 +203,11 @@ def _check_free(folder: Path, run_id: str) -> None:
 
 
 def _write(folder: Path, summary: dict[str, Any], tables: list[Table]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with run_folder.locked(folder):
-            _check_free(folder, summary["run_id"])  # another run may have ended here meanwhile
-            with replacing(folder / run_files.RESULTS) as scratch:  # first: it says whose folder this is
-                scratch.write_text(json.dumps(summary, indent=1), "utf-8")
-            for table in tables:
-                table.write(folder)
-                if table.plot:
-                    plots.save(table, folder)
-    except OSError as error:
-        raise VPetError(
-            f"cannot write in {folder}: {error.strerror or error}. "
-            "The jobs are cached, so a rerun ends quickly"
-        ) from error
+    def fill(scratch: Path) -> None:
+        (scratch / run_files.RESULTS).write_text(json.dumps(summary, indent=1), "utf-8")
+        for table in tables:
+            table.write(scratch)
+            if table.plot:
+                plots.save(table, scratch)
+
+    run_folder.publish(folder, fill, lambda: _check_free(folder, summary["run_id"]), marker_last=False)

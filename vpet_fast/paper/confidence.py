@@ -26,11 +26,13 @@ def most_confident(logits: np.ndarray) -> np.ndarray:
 
 
 def mean_entropy(logits: np.ndarray) -> float:
-    """In nats."""
+    """The mean entropy of the rows' probabilities, in nats."""
     return torch.special.entr(torch.tensor(logits).softmax(1, dtype=torch.float64)).sum(1).mean().item()
 
 
 class _Teachers(Experiment):
+    """An experiment on the labelled-only models' outputs on the pool."""
+
     tested = False
 
     def __init__(self, scope: Scope) -> None:
@@ -39,11 +41,11 @@ class _Teachers(Experiment):
         self.teachers = [":".join(self.labels(row)[:2]) for row in self.rows]
 
     def _outputs(self, runs: Runs, setting: DatasetSetting, row: Row) -> list[Outputs | None]:
-        """For each seed; None where the teacher diverged."""
+        """The teacher's outputs on the pool for each seed, or None where it diverged."""
         keys = ((setting, row, seed) for seed in runs.scope.seeds)
         return [runs.builders[k].outputs(runs.model(k), "pool") if k in runs.outcomes else None for k in keys]
 
-    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
+    def stages(self, runs: Runs, lookup: ResultLookup) -> Stages[None]:
         jobs = (job for s in self.settings for row in self.rows for job in self._outputs(runs, s, row))
         yield Stage("Teachers on the pool", [*filter(None, jobs)])
 
@@ -54,6 +56,8 @@ class _Teachers(Experiment):
 
 
 class Entropy(_Teachers):
+    """Each teacher's mean entropy."""
+
     def tables(self, runs: Runs) -> Iterator[Table]:
         rows = [
             ((heading, teacher), [Cell.over(self.measure(runs, setting, row, mean_entropy))])
@@ -67,6 +71,8 @@ class Entropy(_Teachers):
 
 
 class Overlap(_Teachers):
+    """How far the teachers' most confident images coincide."""
+
     needs = "two teachers, and dtd's shots or a --dataset"
 
     @property

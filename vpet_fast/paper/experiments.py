@@ -1,6 +1,5 @@
-"""A view names the runs that it needs and turns them into tables. These are the benchmark's."""
+"""An experiment names the runs that it needs and turns them into tables. These are the benchmark's."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -9,7 +8,7 @@ import numpy as np
 
 from vpet_fast.launch.scheduler import ResultLookup, Stages
 from vpet_fast.paper.runs import Runs, Values
-from vpet_fast.paper.scope import BASELINES, METHODS, MORE, DatasetSetting, Row, Scope
+from vpet_fast.paper.scope import BASELINES, METHODS, MORE, DatasetSetting, Row, Scope, short
 from vpet_fast.paper.tables import Cell, Table
 from vpet_fast.recipes.builder import SELF_TRAINING
 from vpet_fast.tuners import TUNERS
@@ -20,10 +19,10 @@ GAIN = "PEFT - full"
 
 
 class Experiment:
-    """Built from a `Scope`. Each of its `rows` is run in each of its `settings`."""
+    """Some of the paper's tables or figures. Each of its `rows` runs in each of its `settings`."""
 
     needs = "a setting and a row"  # what it lacks when it is `empty`
-    tested = True  # does it read test labels?
+    tested = True  # whether it reads test labels
     settings: list[DatasetSetting]
     rows: list[Row]
 
@@ -32,9 +31,9 @@ class Experiment:
         return not (self.settings and self.rows)
 
     def prepare(self, runs: Runs) -> None:
-        """Names any further studies to `runs`, before anything is computed."""
+        """Names any further job builders to `runs`, before anything is computed."""
 
-    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
+    def stages(self, runs: Runs, lookup: ResultLookup) -> Stages[None]:
         """Its own jobs, which follow the runs of its rows."""
         yield from ()
 
@@ -42,7 +41,7 @@ class Experiment:
         raise NotImplementedError
 
     def headings(self, runs: Runs) -> list[str]:
-        """Of its settings: "dtd 3-shot"."""
+        """The column headings of its settings, such as "dtd 3-shot"."""
         label = short(setting.dataset for setting in self.settings)
         shots = (runs.data[setting, runs.scope.seeds[0]].shots for setting in self.settings)
         return [
@@ -57,14 +56,8 @@ class Experiment:
         return short(other.backbone for other in self.rows)[row.backbone], row.peft, row.method
 
     def across(self, runs: Runs, row: Row) -> Values:
-        """[settings, seeds + 1]"""
+        """The row's accuracies, of shape [settings, seeds + 1]."""
         return np.array([runs.values(setting, row) for setting in self.settings])
-
-
-def short(names: Iterable[str]) -> dict[str, str]:
-    """Paths by their last part, unless two share it."""
-    ends = {name: re.split(r"[/\\]", name.rstrip("/\\"))[-1] for name in names}
-    return ends if len(set(ends.values())) == len(ends) else {name: name for name in ends}
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
@@ -84,6 +77,8 @@ def is_full(row: Row) -> bool:
 
 
 class Table7(Experiment):
+    """Every method with every student, full fine-tuning included."""
+
     name, title = "table-7", "Table 7: test accuracy (%) of every method and every student"
 
     def __init__(self, scope: Scope) -> None:
@@ -102,6 +97,8 @@ class Table7(Experiment):
 
 
 class Table3(Table7):
+    """Table 7 without full fine-tuning."""
+
     name, title = "table-3", "Table 3: test accuracy (%) of every method with PEFT"
     needs = "a PEFT method other than full"
 
@@ -110,6 +107,8 @@ class Table3(Table7):
 
 
 class Table8(Experiment):
+    """Full fine-tuning against PEFT, for the methods without a student."""
+
     needs = "full and another PEFT method"
 
     def __init__(self, scope: Scope) -> None:
@@ -136,6 +135,8 @@ class Table8(Experiment):
 
 
 class Table1(Experiment):
+    """A linear probe on each backbone."""
+
     name, title = "table-1", "Table 1: test accuracy (%) of a linear probe"
 
     def __init__(self, scope: Scope, others: Sequence[str] = ()) -> None:
@@ -149,6 +150,8 @@ class Table1(Experiment):
 
 
 class Table9(Table1):
+    """Probes against PEFT, on the labelled images alone."""
+
     name, title = "table-9", "Table 9: test accuracy (%) of probes and PEFT on the labelled images"
     needs = "the method labeled-only"
 
@@ -160,6 +163,8 @@ class Table9(Table1):
 
 
 class Table10(Experiment):
+    """An SSL method from a cold start, and from the labelled-only model."""
+
     needs = "an SSL method, and one of the table's settings or a --dataset"
 
     def __init__(self, scope: Scope) -> None:

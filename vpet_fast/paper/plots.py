@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from vpet_fast.atomic import replacing
 from vpet_fast.paper.tables import Cell, Table
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c8c8c")  # after Okabe and Ito
@@ -19,7 +18,7 @@ Panels = dict[tuple[str, ...], list[tuple[Sequence[str], list[Cell]]]]
 
 
 def save(table: Table, folder: Path) -> None:
-    """As PNG and PDF."""
+    """Writes the table's plot as PNG and PDF."""
     import matplotlib as mpl
     from matplotlib.container import ErrorbarContainer
     from matplotlib.figure import Figure
@@ -55,8 +54,7 @@ def save(table: Table, folder: Path) -> None:
         figure.supxlabel(caption, fontsize=7, color="0.35", x=0.01, ha="left")
         figure.set_figheight(figure.get_figheight() + 0.12 * caption.count("\n"))
         for kind in ("png", "pdf"):
-            with replacing(folder / f"{table.name}.{kind}") as scratch:
-                figure.savefig(scratch, format=kind, dpi=150)
+            figure.savefig(folder / f"{table.name}.{kind}", dpi=150)
 
 
 def _panels(table: Table, depth: int) -> Panels:

@@ -5,9 +5,9 @@ import functools
 import math
 from importlib import resources
 
-from vpet_fast.config import PRESETS
 from vpet_fast.data import BENCHMARK, Dataset
 from vpet_fast.paper.scope import DatasetSetting, Row, Scope
+from vpet_fast.recipes import PRESETS
 
 
 @functools.cache

@@ -17,7 +17,8 @@ from vpet_fast.jobs import Job, Train
 from vpet_fast.launch import Launcher
 from vpet_fast.launch.scheduler import ResultLookup, Stages, together
 from vpet_fast.paper import published
-from vpet_fast.paper.scope import DatasetSetting, Row, Scope
+from vpet_fast.paper.scope import DatasetSetting, Row, Scope, short
+from vpet_fast.recipes import create_builder
 from vpet_fast.recipes.builder import SELF_TRAINING, Family, JobBuilder
 from vpet_fast.recipes.stages import SweepResult, read_images, stages
 
@@ -27,7 +28,13 @@ Key = tuple[DatasetSetting, Row, int]  # the last is the seed
 Values = np.ndarray
 
 
+def _label(backbone: str, peft: str) -> str:
+    return f"{encoders.short_name(backbone)}:{peft}"
+
+
 class Runs:
+    """The sweeps that some experiments need, with their results once `stages` has run."""
+
     def __init__(
         self,
         scope: Scope,
@@ -42,8 +49,9 @@ class Runs:
         )
         self.references: dict[str, encoders.BackboneRef] = {}
         self.settings = list(dict.fromkeys(setting for setting, _ in data))
+        self.labels = short(setting.dataset for setting in self.settings)
         self._weights = weights
-        self._made: list[tuple[DatasetSetting, JobBuilder]] = []  # a view's own studies too
+        self._made: list[tuple[DatasetSetting, JobBuilder]] = []  # also those of an experiment's own
         self.builders: dict[Key, JobBuilder] = {
             (setting, row, seed): self.builder(setting, row, seed)
             for setting, row in dict.fromkeys(cells)
@@ -54,7 +62,7 @@ class Runs:
         self.accuracy: Callable[[Key], float] = functools.cache(self._accuracy)
 
     def builder(self, setting: DatasetSetting, row: Row, seed: int, voters: Sequence[str] = ()) -> JobBuilder:
-        """`voters` replaces the teachers' backbones."""
+        """The job builder of one run. `voters` replaces the teachers' backbones."""
         scope, base = self.scope, self.scope.base
         settings = replace(
             base,
@@ -67,8 +75,8 @@ class Runs:
         if row.variant:
             teachers = replace(base.teachers, rank=base.ssl.rank)
             settings = replace(settings, teachers=teachers, warm_start=row.variant == "warm-start")
-        builder = JobBuilder(self.data[setting, seed], settings, self.precision, weights=False)
-        for name in builder.backbones:  # each is read once, not once a study
+        builder = create_builder(self.data[setting, seed], settings, self.precision, weights=False)
+        for name in builder.backbones:  # each is read once, not once a builder
             if name not in self.references:
                 self.references[name] = encoders.refer(
                     name, base.image_size, base.normalization, self._weights
@@ -81,32 +89,32 @@ class Runs:
         return "; ".join(dict.fromkeys(self.data[setting, seed].source for seed in self.scope.seeds))
 
     @staticmethod
-    def remembering(read: ResultLookup) -> ResultLookup:
+    def remembering(lookup: ResultLookup) -> ResultLookup:
         """Dozens of runs ask for the same teachers' scores; each entry is opened once."""
         entries: dict[str, CacheEntry | None] = {}
 
         def remembered(job: Job) -> CacheEntry | None:
             if job.digest not in entries:
-                entries[job.digest] = read(job)
+                entries[job.digest] = lookup(job)
             return entries[job.digest]
 
         return remembered
 
-    def procedure(self, read: ResultLookup) -> Stages[None]:
+    def stages(self, lookup: ResultLookup) -> Stages[None]:
         self.outcomes, self.failures = {}, {}
         # Unreadable images stop everything, where a later fault costs only its own run.
         each_draw = {builder.data: builder for builder in self.builders.values()}
-        yield from together([read_images(builder, read) for builder in each_draw.values()])
+        yield from together([read_images(builder, lookup) for builder in each_draw.values()])
         # Runs with the same stages go together, so that a stage's title says what takes its time.
         students = [key for key in self.builders if key[1].method in SELF_TRAINING]
         alone = [key for key in self.builders if key[1].method == "labeled-only"]
         ssl = [key for key in self.builders if key[1].method not in (*SELF_TRAINING, "labeled-only")]
         for keys in (students + alone, ssl):
-            yield from together([self._sweep(key, read) for key in keys])
+            yield from together([self._sweep(key, lookup) for key in keys])
 
-    def _sweep(self, key: Key, read: ResultLookup) -> Stages[None]:
+    def _sweep(self, key: Key, lookup: ResultLookup) -> Stages[None]:
         try:
-            outcome = yield from stages(self.builders[key], read)
+            outcome = yield from stages(self.builders[key], lookup)
             if outcome.final.diverged:
                 raise VPetError("every trial diverged")
             self.outcomes[key] = outcome
@@ -141,9 +149,13 @@ class Runs:
                     for split, r in builder.skipped.items()
                     if r
                 )
-                notes += [f"Data of {setting.dataset}: {note}" for note in (*builder.data.notes, *skipped)]
+                notes += [
+                    f"Data of {self.labels[setting.dataset]}: {note}"
+                    for note in (*builder.data.notes, *skipped)
+                ]
+        notes += [note for setting, builder in self._made if setting in settings for note in builder.notes]
         notes += [
-            f"In {self._name(key)}, every trial of {':'.join(family)} diverged, so it casts no vote."
+            f"In {self._name(key)}, every trial of {_label(*family)} diverged, so it casts no vote."
             for key, outcome in self.outcomes.items()
             for family in outcome.builder.voters
             if key[0] in settings and family not in self._voters(key)
@@ -152,13 +164,13 @@ class Runs:
 
     def failure_notes(self) -> list[str]:
         return [
-            f"In {self._name(key)}, {key[1].method} of {key[1].backbone}:{key[1].peft} has no result: {why}."
+            f"In {self._name(key)}, {key[1].method} of {_label(*key[1][:2])} has no result: {why}."
             for key, why in self.failures.items()
         ]
 
     def _name(self, key: Key) -> str:
         shots = self.builders[key].data.shots
-        return f"{key[0].dataset}{f' {shots}-shot' if shots else ''} with seed {key[2]}"
+        return f"{self.labels[key[0].dataset]}{f' {shots}-shot' if shots else ''} with seed {key[2]}"
 
     def _voters(self, key: Key) -> list[Family]:
         outcome = self.outcomes.get(key)

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vpet_fast.config import PRESETS
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages, together
 from vpet_fast.paper import plots
-from vpet_fast.paper.experiments import Experiment, short
+from vpet_fast.paper.experiments import Experiment
 from vpet_fast.paper.runs import Runs
-from vpet_fast.paper.scope import FEWER, DatasetSetting, Row, Scope
+from vpet_fast.paper.scope import FEWER, DatasetSetting, Row, Scope, short
 from vpet_fast.paper.tables import Cell, Table
+from vpet_fast.recipes import PRESETS
 from vpet_fast.recipes.builder import Family
-from vpet_fast.recipes.stages import SweepResult, read_images, search
+from vpet_fast.recipes.stages import SweepResult, self_train, train_teachers
 
 # The student is the first of each. Table 11's weaker teacher is the last backbone.
 BACKBONES = ("clip", "dinov2", "openclip", "clip-l", "dinov2-l", "in21k")
@@ -24,7 +24,7 @@ Lesson = tuple[tuple[Family, ...], str]  # teachers and an ensemble rule
 
 
 def subsets(families: Sequence[Family], size: int, seed: int) -> list[tuple[Family, ...]]:
-    """`SUBSETS` different random ones, or all if there are no more."""
+    """`SUBSETS` different random subsets of this size, or all if there are no more."""
     rng = np.random.default_rng([seed, size])
     drawn: dict[tuple[Family, ...], None] = {}
     while len(drawn) < min(SUBSETS, math.comb(len(families), size)):
@@ -33,6 +33,8 @@ def subsets(families: Sequence[Family], size: int, seed: int) -> list[tuple[Fami
 
 
 class Scaling(Experiment):
+    """Teaches one student with subsets of the teachers, under each ensemble rule."""
+
     needs = "two backbones or two PEFT methods, and dtd's shots or a --dataset"
 
     def __init__(self, scope: Scope) -> None:
@@ -63,45 +65,35 @@ class Scaling(Experiment):
             for seed in self.scope.seeds
         }
 
-    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
+    def stages(self, runs: Runs, lookup: ResultLookup) -> Stages[None]:
         self.outcomes = {}
-        yield from together([self._teach(setting, seed, read) for setting, seed in self.builders])
+        yield from together([self._teach(setting, seed, lookup) for setting, seed in self.builders])
 
     def _points(self, seed: int) -> Iterator[tuple[tuple[str, int, str], list[Lesson]]]:
-        """Every rule gets the same subsets."""
+        """The lessons of each point of the figure. Every rule gets the same subsets."""
         for axis, families in self.axes.items():
             for size in range(1, len(families) + 1):
                 for rule in self.scope.rules:
                     yield (axis, size, rule), [(subset, rule) for subset in subsets(families, size, seed)]
 
-    def _teach(self, setting: DatasetSetting, seed: int, read: ResultLookup) -> Stages[None]:
+    def _teach(self, setting: DatasetSetting, seed: int, lookup: ResultLookup) -> Stages[None]:
         builder = self.builders[setting, seed]
-        yield from read_images(builder, read)
-        grids = {family: builder.teachers(family) for families in self.axes.values() for family in families}
-        teachers = yield from search(builder, read, "Teachers", grids)
+        families = [builder.check_family(family) for each in self.axes.values() for family in each]
+        teachers = yield from train_teachers(builder, lookup, families)
+
+        def learn(voters: tuple[Family, ...], rule: str) -> Stages[None]:
+            # One teacher's mean logits and mean probabilities are the same targets.
+            same = "mean-probs" if (len(voters), rule) == (1, "mean-logits") else rule
+            targets, final = yield from self_train(builder, lookup, teachers, voters, same)
+            if not final.diverged:
+                outcome = SweepResult(builder, teachers, targets, final, {})
+                yield Stage("Test", [outcome.test_outputs(final.winner)])
+                self.outcomes[setting, seed, (voters, rule)] = outcome
+
         lessons = [lesson for _, some in self._points(seed) for lesson in some]
-        lessons += [(subset, builder.settings.ensemble) for subset in self.pairing]
-        targets = {
-            (subset, rule): builder.pseudo_labels(
-                [teachers[family].winner for family in subset],
-                "mean-probs" if (len(subset), rule) == (1, "mean-logits") else rule,  # the same targets
-            )
-            for subset, rule in lessons
-            if not any(teachers[family].diverged for family in subset)
-        }
-        yield Stage("Pseudo-labels", [*targets.values()])
-        trials = {
-            lesson: builder.students(self.student, job, teachers[self.student].winner)
-            for lesson, job in targets.items()
-        }
-        students = yield from search(builder, read, "Students", trials)
-        outcomes = {
-            (setting, seed, lesson): SweepResult(builder, teachers, targets[lesson], final, {})
-            for lesson, final in students.items()
-            if not final.diverged
-        }
-        yield Stage("Test", [outcome.test_outputs(outcome.final.winner) for outcome in outcomes.values()])
-        self.outcomes |= outcomes
+        lessons += [(voters, builder.settings.ensemble) for voters in self.pairing]
+        sound = (lesson for lesson in lessons if not any(teachers[family].diverged for family in lesson[0]))
+        yield from together([learn(*lesson) for lesson in dict.fromkeys(sound)])
 
     def tables(self, runs: Runs) -> Iterator[Table]:
         def accuracy(setting: DatasetSetting, seed: int, lesson: Lesson) -> float:

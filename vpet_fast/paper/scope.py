@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vpet_fast.config import PRESETS, Settings, choose
+from vpet_fast.config import Settings, choose
 from vpet_fast.data import BENCHMARK
 from vpet_fast.errors import VPetError
 from vpet_fast.labeling.ensemble import RULES
+from vpet_fast.recipes import PRESETS
 from vpet_fast.recipes.builder import check_names, methods
 from vpet_fast.tuners import TUNERS
 
@@ -52,13 +53,23 @@ class Row(NamedTuple):
 
 
 def names(what: str, choice: Choice, options: Iterable[str] | None = None) -> tuple[str, ...]:
-    """Each value once. The name of an existing file or folder is never split."""
+    """The values of a choice, each once. The name of an existing file or folder is never split."""
     values: list[str] = []
     for item in map(str, [choice] if isinstance(choice, str | int | Path) else choice or ()):
         values += [item] if _exists(item) else map(str.strip, item.split(","))
     if "" in values:
         raise VPetError(f"an empty {what} is among {values}")
     return tuple(dict.fromkeys(v if options is None else choose(what, v, [*options]) for v in values))
+
+
+def short(paths: Iterable[str]) -> dict[str, str]:
+    """Labels for names that may be paths: their last parts, as few as tell them apart."""
+    parts = {name: re.findall(r"[^/\\]+", name) for name in paths}
+    for count in range(1, max(map(len, parts.values()), default=0) + 1):
+        labels = {name: "/".join(own[-count:]) for name, own in parts.items()}
+        if len(set(labels.values())) == len(labels):
+            return labels
+    return {name: name for name in parts}
 
 
 def _numbers(what: str, choice: Choice) -> tuple[int, ...]:
@@ -78,7 +89,7 @@ def _teachers(rows: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class Scope:
-    """An axis that is empty was not chosen, and each table has its own default for it."""
+    """The chosen data sets, rows and seeds. Each table has its own default for an axis that is empty."""
 
     def __init__(
         self,
@@ -113,7 +124,7 @@ class Scope:
         ):
             raise VPetError(f"no setting of the paper has {min(unknown)} shots: name a --dataset to use them")
         # What departs from the preset, apart from the axes above and the arithmetic.
-        axes = ("method", "backbones", "peft", "seed", "precision")
+        axes = ("method", "backbones", "peft", "seed", "precision", "engine")
         self.changes = [
             field.name
             for field in dataclasses.fields(base)

@@ -18,10 +18,12 @@ _PAPER_GRIDS = 240  # 12 settings, 5 methods, 2 backbones, 2 PEFT methods
 
 
 class Selection(Experiment):
+    """Tests every trial of each grid, to see how much each validator's choice loses."""
+
     def __init__(self, scope: Scope) -> None:
         self.settings, self.rows = scope.settings(), scope.rows(BASELINES)
 
-    def procedure(self, runs: Runs, read: ResultLookup) -> Stages[None]:
+    def stages(self, runs: Runs, lookup: ResultLookup) -> Stages[None]:
         keys = ((s, row, seed) for s in self.settings for row in self.rows for seed in runs.scope.seeds)
         outcomes = filter(None, map(runs.outcomes.get, keys))
         yield Stage("Test of every trial", [o.test_outputs(t) for o in outcomes for t in o.final.trials])

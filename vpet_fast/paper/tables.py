@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vpet_fast.atomic import replacing
 from vpet_fast.data import write_csv
 
 
 class Cell(NamedTuple):
+    """A figure over several runs, beside the paper's."""
+
     mean: float
     sd: float  # the sample's; NaN for one run
     runs: int
@@ -31,12 +32,14 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Cell":
-        """From `runs.Values`."""
+        """The cell of a figure for each seed, followed by the paper's."""
         return cls.over(values[:-1], values[-1])
 
 
 @dataclass
 class Table:
+    """Rows of cells, with all that their files and their plot need."""
+
     name: str  # of its files
     title: str
     keys: Sequence[str]  # headings of the columns that label a row
@@ -102,8 +105,7 @@ class Table:
 
     def write(self, folder: Path) -> None:
         for suffix, render in ((".md", markdown), (".tex", latex)):
-            with replacing(folder / f"{self.name}{suffix}") as scratch:
-                scratch.write_text(render(self), "utf-8", "replace")
+            (folder / f"{self.name}{suffix}").write_text(render(self), "utf-8", "replace")
         # The means in the paper's layout, then a like block for each other part of a cell.
         header = [
             f"{column} {part}".removesuffix(" mean") for part in Cell._fields for column in self.columns

@@ -1,6 +1,6 @@
 """The stages of a sweep: read images, train teachers, select, pseudo-label, train the student, test."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,15 +29,17 @@ class GridSearch:
 
     @property
     def diverged(self) -> bool:
-        """Did even the winner?"""
+        """True if the best trial's scores are not finite, so every trial diverged."""
         return not all(np.isfinite(values[self.mean_ranks.argmin()]) for values in self.scores.values())
 
 
 @dataclass(frozen=True)
 class SweepResult:
+    """The jobs that a finished sweep trained and selected."""
+
     builder: JobBuilder
-    teachers: dict[Family, GridSearch]  # the probe's too
-    pseudo_labels: PseudoLabels | None  # of self-training
+    teachers: dict[Family, GridSearch]  # the linear probe is among them
+    pseudo_labels: PseudoLabels | None  # None unless the method is self-training
     final: GridSearch  # the method's own grid: the student's, the SSL baseline's or the labelled-only one
     models: dict[str, Train]  # "linear-probe", "labeled-only" and the method
 
@@ -45,24 +47,79 @@ class SweepResult:
         return self.builder.outputs(model, "test")
 
     def accuracy(self, model: Train, context: JobContext) -> float:
-        """In percent. A diverged model gets nothing right."""
+        """Test accuracy in percent. A diverged model gets nothing right."""
         logits = self.test_outputs(model).logits(context)
         right = (logits.argmax(1) == self.builder.data.test_labels) & np.isfinite(logits.max(1))
         return 100 * float(right.mean())
 
 
-def read_images(builder: JobBuilder, read: ResultLookup) -> Stages[None]:
-    """Labelled and test images first: one of those that is unreadable stops the sweep."""
+def stages(builder: JobBuilder, lookup: ResultLookup) -> Stages[SweepResult]:
+    """A whole sweep."""
+    student, method = builder.student, builder.settings.method
+    probe = (student[0], "linear")
+    teachers = yield from train_teachers(builder, lookup, (*builder.voters, student, probe))
+    final, pseudo_labels = teachers[student], None
+    if builder.voters:
+        voters = [family for family in builder.voters if not teachers[family].diverged]
+        if not voters:
+            raise VPetError("every teacher diverged: lower the learning rates")
+        pseudo_labels, final = yield from self_train(
+            builder, lookup, teachers, voters, builder.settings.ensemble
+        )
+    elif method != "labeled-only":
+        trials = builder.baselines(student, method, _warm_start(builder, teachers))
+        final = (yield from search(builder, lookup, "SSL baseline", {0: trials}))[0]
+
+    models = {"linear-probe": teachers[probe].winner, "labeled-only": teachers[student].winner}
+    result = SweepResult(builder, teachers, pseudo_labels, final, models | {method: final.winner})
+    if builder.data.test is not None:
+        yield Stage("Test", [result.test_outputs(model) for model in result.models.values()])
+    return result
+
+
+def train_teachers(
+    builder: JobBuilder, lookup: ResultLookup, families: Iterable[Family]
+) -> Stages[dict[Family, GridSearch]]:
+    """Reads the images, then trains and ranks each family's grid on the labelled ones."""
+    yield from read_images(builder, lookup)
+    return (
+        yield from search(
+            builder, lookup, "Teachers", {family: builder.teachers(family) for family in families}
+        )
+    )
+
+
+def self_train(
+    builder: JobBuilder,
+    lookup: ResultLookup,
+    teachers: Mapping[Family, GridSearch],
+    voters: Sequence[Family],
+    rule: str,
+) -> Stages[tuple[PseudoLabels, GridSearch]]:
+    """Labels the pool with the voters' best trials, then trains and ranks the student's grid."""
+    targets = builder.pseudo_labels([teachers[family].winner for family in voters], rule)
+    yield Stage("Pseudo-labels", [*targets.teachers, targets])
+    trials = builder.students(builder.student, targets, _warm_start(builder, teachers))
+    return targets, (yield from search(builder, lookup, "Student", {0: trials}))[0]
+
+
+def _warm_start(builder: JobBuilder, teachers: Mapping[Family, GridSearch]) -> Train | None:
+    own = teachers[builder.student]
+    return own.winner if builder.settings.warm_start and not own.diverged else None
+
+
+def read_images(builder: JobBuilder, lookup: ResultLookup) -> Stages[None]:
+    """Decodes the labelled and test images first, since an unreadable one of those stops the sweep."""
     data = builder.data
     known: list[Split] = ["labeled"] if data.test is None else ["labeled", "test"]
     hidden: list[Split] = (
         ["validation"] if builder.settings.method == "labeled-only" else ["validation", "pool"]
     )
     for title, splits in (("Labelled images", known), ("Unlabelled images", hidden)):
-        jobs = {split: [builder.pixels(split, b) for b in builder.backbones.values()] for split in splits}
+        jobs = {split: [builder.pixels(split, name) for name in builder.backbones] for split in splits}
         yield Stage(title, [job for split in splits for job in jobs[split]])
         for split in splits:
-            builder.skipped[split] = entry.meta["skipped"] if (entry := read(jobs[split][0])) else []
+            builder.skipped[split] = entry.meta["skipped"] if (entry := lookup(jobs[split][0])) else []
         if bad := [
             f"{builder.images(s).names[row]}: {why}" for s in known for row, why in builder.skipped[s]
         ]:
@@ -75,20 +132,18 @@ def read_images(builder: JobBuilder, read: ResultLookup) -> Stages[None]:
 
 
 def search(
-    builder: JobBuilder, read: ResultLookup, title: str, grids: Mapping[Key, list[Train]]
+    builder: JobBuilder, lookup: ResultLookup, title: str, grids: Mapping[Key, list[Train]]
 ) -> Stages[dict[Key, GridSearch]]:
     """Trains the grids and ranks each one's trials on the validation images, without their labels."""
     yield Stage(title, [trial for trials in grids.values() for trial in trials])
     scoring = {
         key: [Scores(builder.outputs(t, "validation")) for t in trials] for key, trials in grids.items()
     }
-    yield Stage(
-        f"{title}: selection",
-        [job for jobs in scoring.values() for job in (*jobs, *(j.outputs for j in jobs))],
-    )
+    every = [job for jobs in scoring.values() for job in jobs]
+    yield Stage(f"{title}: selection", [*every, *(job.outputs for job in every)])
     searches = {}
     for key, jobs in scoring.items():
-        entries = [read(job) for job in jobs]
+        entries = [lookup(job) for job in jobs]
         scores = {
             name: [entry.meta[name] if entry else 0.0 for entry in entries] for name in validators.NAMES
         }
@@ -96,31 +151,3 @@ def search(
             grids[key], scores, validators.mean_rank(scores, builder.settings.rank_power)
         )
     return searches
-
-
-def stages(builder: JobBuilder, read: ResultLookup) -> Stages[SweepResult]:
-    settings, method = builder.settings, builder.settings.method
-    student = settings.student_family
-    probe = (student[0], "linear")
-    yield from read_images(builder, read)
-    grids = {family: builder.teachers(family) for family in (*builder.voters, student, probe)}
-    teachers = yield from search(builder, read, "Teachers", grids)
-
-    final, pseudo_labels = teachers[student], None
-    if builder.voters:
-        voters = [teachers[family].winner for family in builder.voters if not teachers[family].diverged]
-        if not voters:
-            raise VPetError("every teacher diverged: lower the learning rates")
-        pseudo_labels = builder.pseudo_labels(voters, settings.ensemble)
-        yield Stage("Pseudo-labels", [*pseudo_labels.teachers, pseudo_labels])
-        trials = builder.students(student, pseudo_labels, None if final.diverged else final.winner)
-        final = (yield from search(builder, read, "Student", {0: trials}))[0]
-    elif method != "labeled-only":
-        trials = builder.baselines(student, method, final.winner)
-        final = (yield from search(builder, read, "SSL baseline", {0: trials}))[0]
-
-    models = {"linear-probe": teachers[probe].winner, "labeled-only": teachers[student].winner}
-    outcome = SweepResult(builder, teachers, pseudo_labels, final, models | {method: final.winner})
-    if builder.data.test is not None:
-        yield Stage("Test", [outcome.test_outputs(model) for model in outcome.models.values()])
-    return outcome

@@ -8,7 +8,7 @@ from typing import Any
 
 from vpet_fast.errors import VPetError
 
-FORMAT = 1  # of the folder and of every file in it
+FORMAT = 2  # of the folder and of every file in it
 RESULTS = "results.json"
 MODEL = "model.safetensors"
 PSEUDO_LABELS = "pseudo_labels.parquet"
@@ -16,7 +16,7 @@ REPORT = "report.html"
 
 
 def parse_header(path: Path, text: str | bytes) -> dict[str, Any]:
-    """The JSON in which one of these files gives its format and its run."""
+    """Parses the JSON in which one of these files gives its format and its run."""
     try:
         header = json.loads(text)
         newer, _ = header["format"] > FORMAT, header["run_id"]
@@ -30,7 +30,7 @@ def parse_header(path: Path, text: str | bytes) -> dict[str, Any]:
 
 
 def read_results(folder: Path) -> dict[str, Any]:
-    """Of a finished run."""
+    """The content of a finished run's results.json."""
     try:
         return parse_header(folder / RESULTS, (folder / RESULTS).read_bytes())
     except (FileNotFoundError, NotADirectoryError) as error:

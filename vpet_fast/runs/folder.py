@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import logging
 import os
-import shutil
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import SoftFileLock
+from filelock import SoftFileLock, Timeout
 
+from vpet_fast import atomic
 from vpet_fast.runs import model_file
 from vpet_fast.runs import pseudo_labels
 from vpet_fast.runs import report
@@ -23,7 +25,7 @@ from vpet_fast.recipes.stages import SweepResult
 from vpet_fast.runs.files import MODEL, PSEUDO_LABELS, REPORT, RESULTS, check_writable, read_results
 
 LOCK = ".vpet-fast.lock"
-STAGING = ".vpet-fast.partial"
+LOCK_SECONDS = 5  # it is held only to rename files, so an older one was left by a dead process
 _HEADERS: dict[str, Callable[[Path], dict[str, Any]]] = {
     RESULTS: lambda path: read_results(path.parent),
     MODEL: model_file.read_header,
@@ -32,46 +34,72 @@ _HEADERS: dict[str, Callable[[Path], dict[str, Any]]] = {
 }
 
 
-def locked(folder: Path) -> SoftFileLock:
-    """A marker file, since NFS may refuse real locks. One left by a dead process of this host is broken."""
-    return SoftFileLock(folder / LOCK, timeout=300)
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Holds the folder's lock. That is a marker file, since NFS may refuse real locks."""
+    lock, age = SoftFileLock(folder / LOCK), 0.0
+    with contextlib.suppress(FileNotFoundError):
+        age = max(0.0, time.time() - (folder / LOCK).stat().st_mtime)
+    patience = max(0.0, LOCK_SECONDS - age)
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=patience)
+        except Timeout:
+            logging.getLogger("vpet_fast").warning("Removing %s, which a stopped run left", folder / LOCK)
+            (folder / LOCK).unlink(missing_ok=True)
+            patience = LOCK_SECONDS
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def check_free(folder: Path, run_id: str) -> None:
     """Refuses a folder that cannot be written, or where writing would replace what is not this run's."""
     check_writable(folder)
+    foreign = []
     for name, read_header in _HEADERS.items():
-        if not os.path.lexists(folder / name):
-            continue
         try:
-            owner = read_header(folder / name)["run_id"]
+            foreign += [name] if os.path.lexists(folder / name) and read_header(folder / name)["run_id"] != run_id else []
         except VPetError as error:
-            if not os.path.lexists(folder / name):  # another sweep is replacing it right now
-                continue
-            raise VPetError(f"{error}; move that file away, or choose another --out") from error
-        if owner != run_id:
-            raise VPetError(f"{folder} holds a different run: choose another --out, or remove it")
+            if os.path.lexists(folder / name):  # or else another sweep is replacing it right now
+                raise VPetError(f"{error}; move that file away, or choose another --out") from error
+    if foreign:
+        raise VPetError(
+            f"{folder} holds a different run: choose another --out, or move away its {', '.join(foreign)}"
+        )
+
+
+def publish(folder: Path, fill: Callable[[Path], None], check: Callable[[], None], marker_last: bool = True) -> None:
+    """Writes a run's files aside, and moves them into `folder` under its lock.
+
+    Args:
+        folder: the output folder.
+        fill: writes the files in the folder that it is given.
+        check: raises if `folder` has become another run's during training.
+        marker_last: whether results.json comes last, to mark the folder complete, or first, to claim it.
+    """
+    try:
+        with atomic.staging(folder) as scratch:
+            fill(scratch)
+            atomic.flush(scratch)
+            with locked(folder):
+                check()
+                (folder / RESULTS).unlink(missing_ok=True)
+                for file in sorted(scratch.iterdir(), key=lambda file: (file.name == RESULTS) == marker_last):
+                    atomic.move(file, folder / file.name)
+    except (OSError, VPetError) as error:
+        cause = f"cannot write in {folder}: {error.strerror or error}" if isinstance(error, OSError) else error
+        raise VPetError(f"{cause}. The training is cached, so the same command ends quickly") from error
 
 
 def write(folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext) -> None:
-    """All files are made aside and then moved in, results.json last: a folder that has it is complete."""
-    staging = folder / STAGING
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
-            check_free(folder, results["run_id"])  # much may have happened during training
-            shutil.rmtree(staging, ignore_errors=True)  # of a killed sweep
-            staging.mkdir()
-            try:
-                _fill(staging, folder, results, outcome, context)
-                _move(staging, folder)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-    except (OSError, VPetError) as error:
-        cause = (
-            f"cannot write in {folder}: {error.strerror or error}" if isinstance(error, OSError) else error
-        )
-        raise VPetError(f"{cause}. The training is cached, so the same sweep ends quickly") from error
+    """Writes a sweep's four files. A folder that has results.json is complete."""
+    publish(
+        folder,
+        lambda scratch: _fill(scratch, folder, results, outcome, context),
+        lambda: check_free(folder, results["run_id"]),
+    )
 
 
 def _fill(staging: Path, folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext) -> None:
@@ -88,16 +116,6 @@ def _fill(staging: Path, folder: Path, results: dict[str, Any], outcome: SweepRe
     (staging / RESULTS).write_text(json.dumps(results, indent=1, allow_nan=False), "utf-8")
 
 
-def _move(staging: Path, folder: Path) -> None:
-    files = sorted(staging.iterdir(), key=lambda file: file.name == RESULTS)
-    for file in files:
-        with file.open("r+b") as written:
-            os.fsync(written.fileno())
-    (folder / RESULTS).unlink(missing_ok=True)
-    for file in files:
-        file.replace(folder / file.name)
-
-
 def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredModel:
     job = outcome.final.winner
     backbone, params = job.backbone.load(), job.params(context)
@@ -110,7 +128,8 @@ def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredMode
 
 
 def _is_stored(model: StoredModel, path: Path) -> bool:
-    """Checking a backbone's worth of bytes takes a fraction of the time of writing them again."""
+    """True if the file holds this model. Checking it is much faster than writing it again."""
     with contextlib.suppress(VPetError):
-        return model_file.read_model(path).checksum == model.checksum
+        stored = model_file.read_model(path)
+        return (stored.run_id, stored.checksum) == (model.run_id, model.checksum)
     return False

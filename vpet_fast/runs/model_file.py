@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from vpet_fast.encoders import Architecture
 from vpet_fast.encoders import Backbone
+from vpet_fast.encoders import short_name
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.files import FORMAT, MODEL, parse_header, read_results
 from vpet_fast.config import digest, set_fields
@@ -25,6 +26,8 @@ KEY = "vpet_fast"  # of the header in the file's metadata
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
+    """The content of a model file."""
+
     run_id: str
     classes: tuple[str, ...]
     backbone_name: str
@@ -55,7 +58,7 @@ class StoredModel:
 
     @cached_property
     def checksum(self) -> str:
-        """Of all that determines a prediction. The safetensors format has none of its own."""
+        """A hash of all that determines a prediction, since the safetensors format has none."""
         hashes = {n: (w.shape, xxhash.xxh3_64_hexdigest(w.numpy().data)) for n, w in self.tensors.items()}
         return digest(hashes, self.classes, self.backbone.arch, self.peft)
 
@@ -64,7 +67,7 @@ class StoredModel:
             "format": FORMAT,
             "run_id": self.run_id,
             "classes": self.classes,
-            "backbone": self.backbone_name,
+            "backbone": short_name(self.backbone_name),
             "architecture": set_fields(self.backbone.arch),
             "peft": self.peft,
             "preprocessing": self.preprocessing,
@@ -96,7 +99,7 @@ def read_header(path: Path) -> dict[str, Any]:
 
 
 def read_model(source: str | os.PathLike[str]) -> StoredModel:
-    """From a run folder, or from its model file under any name."""
+    """Reads the model of a run folder, or a model file under any name."""
     path = Path(source).expanduser()
     run_id = read_results(path)["run_id"] if path.is_dir() else None
     path = path / MODEL if run_id else path

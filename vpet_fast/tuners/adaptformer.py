@@ -15,8 +15,6 @@ class AdaptFormer(Tuner):
     """Adds SCALE * up(dropout(relu(down(x)))) to each block's output."""
 
     rank = 16
-    lr = 1e-2  # SCALE slows it tenfold
-    augment = "mild"
 
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width

@@ -22,7 +22,7 @@ class Tuner:
     # The rank where a grid names none; None if the method has no rank to search. Trials of different ranks
     # share a stack by zero padding, so the padding must change no output and receive no gradient.
     rank: ClassVar[int | None] = None
-    # The learning rate and the views where a grid names none.
+    # The learning rate and the views where a grid names none, unless the recipe has others for this method.
     lr: ClassVar[float] = 1e-3
     augment: ClassVar[str] = "weak"
 

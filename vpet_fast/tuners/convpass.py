@@ -17,9 +17,6 @@ quick_gelu = ACTIVATIONS["quick_gelu"]
 class ConvPass(Tuner):
     """Adds two bypasses of width WIDTH to each block."""
 
-    lr = 2e-4  # at 1e-3, SCALE makes it collapse on distorted views
-    augment = "mild"
-
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width
 

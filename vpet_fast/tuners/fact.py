@@ -15,8 +15,6 @@ RANK = 8
 class FacTTT(Tuner):
     """The tensor-train form of FacT, of rank RANK."""
 
-    augment = "mild"
-
     def init(self, backbone: Backbone, rank: int, rng: torch.Generator) -> Weights:
         d = backbone.arch.width
         if backbone.arch.hidden % d:

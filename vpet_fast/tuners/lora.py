@@ -13,7 +13,6 @@ class LoRA(Tuner):
     """On a backbone that is not fused, peft applies the same update to each attention layer."""
 
     rank = 4
-    augment = "mild"
 
     def suits(self, arch: Architecture) -> bool:
         return arch.fused or (type(self) is LoRA and bool(arch.lora_layers))

@@ -22,8 +22,6 @@ class BitFit(_Selective):
     """Trains every bias."""
 
     suffix = ".bias"
-    lr = 3e-3
-    augment = "mild"
 
 
 class Full(_Selective):

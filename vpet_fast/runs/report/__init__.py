@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from vpet_fast.encoders import short_name
+from vpet_fast.runs import metrics
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
 from vpet_fast.recipes.stages import SweepResult
@@ -18,24 +20,24 @@ from vpet_fast.runs.files import FORMAT, parse_header
 def render(
     results: dict[str, Any], outcome: SweepResult, context: JobContext, pool: dict[str, np.ndarray] | None
 ) -> str:
-    """`pool` holds the pseudo-labels, if there are any."""
+    """The page of a finished sweep. `pool` holds its pseudo-labels, if there are any."""
     import jinja2
 
     builder, data = outcome.builder, outcome.builder.data
     final, baseline = outcome.final.winner, outcome.models["labeled-only"]
-    validation = [findings.choices(builder.outputs(m, "validation").logits(context)) for m in (final, baseline)]
+    validation = [metrics.choices(builder.outputs(m, "validation").logits(context)) for m in (final, baseline)]
     counts = {"labelled": data.labels, "predicted": validation[0].label}
     counts |= {} if pool is None else {"pseudo": pool["label"]}
     counts = {name: np.bincount(labels, minlength=len(data.classes)) for name, labels in counts.items()}
     test = None
     if data.test_labels is not None:
-        labels = (findings.choices(outcome.test_outputs(m).logits(context)).label for m in (final, baseline))
+        labels = (metrics.choices(outcome.test_outputs(m).logits(context)).label for m in (final, baseline))
         test = findings.Test(len(data.classes), data.test_labels, *labels)
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"n": "{:,}".format, "percent": "{:.1%}".format}
+    environment.filters |= {"n": "{:,}".format, "percent": "{:.1%}".format, "short": short_name}
     page = environment.from_string(resources.files(__name__).joinpath("page.html").read_text("utf-8"))
     return page.render(
         header={"format": FORMAT, "run_id": results["run_id"]},
@@ -44,7 +46,7 @@ def render(
         counts={name: values.tolist() for name, values in counts.items()},
         # The classes to look at come first: the least accurate, or else the least predicted.
         order=np.argsort(counts["predicted"] if test is None else test.recall(test.final), kind="stable"),
-        collapse=findings.collapse(counts["predicted"]),
+        effective_classes=metrics.effective_classes(counts["predicted"]),
         baseline=baseline.digest,
         changed=float((validation[0].label != validation[1].label).mean()),
         agreement=None if pool is None else findings.agreement(pool["agreement"]),

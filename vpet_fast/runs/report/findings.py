@@ -8,39 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vpet_fast import validators
+from vpet_fast.runs import metrics
 from vpet_fast.jobs import JobContext
 from vpet_fast.recipes.stages import SweepResult
-
-_VALUES = 2**22  # logits in memory at once
-
-
-class Choices(NamedTuple):
-    label: np.ndarray  # [N]; -1 where the model has diverged
-    doubt: np.ndarray  # [N]: 1 - confidence, which unlike the confidence does not round to a constant
-
-
-def choices(logits: np.ndarray) -> Choices:
-    labels, doubts, rows = [], [], max(1, _VALUES // logits.shape[1])
-    for start in range(0, len(logits), rows):
-        part = logits[start : start + rows].astype(float)
-        top = part.max(1, keepdims=True)
-        labels.append(np.where(np.isfinite(top[:, 0]), part.argmax(1), -1))
-        with np.errstate(invalid="ignore"):
-            doubts.append(1 - 1 / np.exp(part - top).sum(1))
-    return Choices(np.concatenate(labels), np.concatenate(doubts))
-
-
-class Collapse(NamedTuple):
-    top: int  # the most predicted class
-    share: float  # its share of the predictions
-    effective: float  # exp(entropy): the number of equally frequent classes with the same spread
-
-
-def collapse(counts: np.ndarray) -> Collapse | None:
-    """If one class takes 90% of the predictions, or they spread over under half of the classes in effect."""
-    shares = counts[counts > 0] / counts.sum()
-    found = Collapse(int(counts.argmax()), float(shares.max()), math.exp(-(shares * np.log(shares)).sum()))
-    return found if found.share >= 0.9 or found.effective < len(counts) / 2 else None
 
 
 def agreement(shares: np.ndarray) -> list[tuple[float, int]]:
@@ -63,9 +34,7 @@ class Test:
         return np.bincount(self.truth, minlength=self.classes)
 
     def recall(self, labels: np.ndarray) -> np.ndarray:
-        """[C]; NaN for a class without test images."""
-        right = np.bincount(self.truth, labels == self.truth, self.classes)
-        return right / np.where(self.sizes, self.sizes, np.nan)
+        return metrics.recall(self.truth, labels, self.classes)
 
     @cached_property
     def fixed(self) -> int:
@@ -78,12 +47,9 @@ class Test:
     @property
     def p_value(self) -> float:
         """McNemar's exact test: if the models are equally good, a coin decides each disputed image."""
-        n, log_factorial = self.fixed + self.broken, lambda k: math.lgamma(k + 1)
-        tail = (
-            math.exp(log_factorial(n) - log_factorial(k) - log_factorial(n - k) - n * math.log(2))
-            for k in range(min(self.fixed, self.broken) + 1)
-        )
-        return min(1.0, 2 * sum(tail))
+        from scipy.special import bdtr  # the binomial distribution; scipy.stats takes a second to import
+
+        return min(1.0, 2 * float(bdtr(min(self.fixed, self.broken), self.fixed + self.broken, 0.5)))
 
     @cached_property
     def confusion(self) -> dict[tuple[int, int], int]:
@@ -110,11 +76,8 @@ def grids(trials: list[dict[str, Any]], outcome: SweepResult, context: JobContex
         found.setdefault((trial["role"], trial["backbone"], trial["peft"]), []).append(trial | {"loss": loss})
     for grid in found.values():
         grid.sort(key=lambda trial: (not trial["selected"], trial["mean_rank"]))
-        sound = [trial["scores"] for trial in grid if None not in trial["scores"].values()]
-        for trial in grid:
-            scores = trial["scores"]
-            ranks = {
-                name: 1 + sum(s[name] > scores[name] for s in sound) for name in scores if scores in sound
-            }
-            trial["ranks"] = ranks  # empty if it diverged
+        scores = np.array([[*trial["scores"].values()] for trial in grid], float)
+        scores[np.isnan(scores).any(1)] = np.nan
+        for trial, own, ranks in zip(grid, scores, validators.ranks(scores).tolist(), strict=True):
+            trial["ranks"] = {} if np.isnan(own).any() else dict(zip(trial["scores"], ranks, strict=True))
     return list(found.values())

@@ -11,7 +11,8 @@ from vpet_fast.data.splits import rank_in_class
 from vpet_fast.jobs import Train
 from vpet_fast.jobs import JobContext
 from vpet_fast.runs.pseudo_labels import readable_rows
-from vpet_fast.runs.report.findings import Choices, Test
+from vpet_fast.runs.report.findings import Test
+from vpet_fast.runs.metrics import Choices
 from vpet_fast.recipes.builder import JobBuilder
 
 POINTS = 60  # of a loss curve
@@ -21,6 +22,8 @@ THUMBNAIL_SIDE = 128
 
 
 class Curves(NamedTuple):
+    """The loss curves of one grid."""
+
     top: float  # the loss at the upper edge; the lower edge is 0
     lines: list[str]  # each trial's points, in a 100 x 100 box
 
@@ -54,6 +57,8 @@ def heat_map(test: Test) -> str:
 
 
 class Thumbnail(NamedTuple):
+    """A validation image with the model's answer."""
+
     uri: str
     path: str
     label: str
@@ -62,7 +67,7 @@ class Thumbnail(NamedTuple):
 
 def gallery(builder: JobBuilder, model: Train, choices: Choices, context: JobContext) -> dict[str, list[Thumbnail]]:
     """Validation images as the model saw them. The most certain take the classes in turn."""
-    pixels = context.read(builder.pixels("validation", model.backbone), "inputs").arrays["inputs"]
+    pixels = context.read(builder.pixels("validation", model.backbone.name), "inputs").arrays["inputs"]
     rows, order = readable_rows(builder, "validation"), np.argsort(choices.doubt, kind="stable")
     count = min(THUMBNAILS, len(order) // 2)
     sure = order[: len(order) - count]
