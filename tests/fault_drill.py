@@ -1,6 +1,6 @@
 """Breaks sweeps in every way that a shared machine does, and compares each with an unbroken one.
 
-python -m fault_drill [--kills 50] [--damaged 20] [--sweeps 4] [--seed 0]
+PYTHONPATH=tests python -m fault_drill [--kills 50] [--damaged 20] [--sweeps 4] [--seed 0]
 """
 
 import contextlib

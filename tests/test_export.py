@@ -130,7 +130,7 @@ def test_files_are_replaced_only_by_force_and_others_never(runs, tmp_path):
     assert command(*arguments, "--force").exit_code == 0
     assert (tmp_path / "timm/notes.txt").read_text() == "mine"
     assert json.loads((tmp_path / "timm/config.json").read_text())["label_names"] == list(CLASSES)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "timm"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "preprocess", "timm"]
 
 
 @pytest.mark.parametrize("moved", [0, 1])
@@ -147,7 +147,7 @@ def test_a_killed_export_leaves_no_litter_and_can_be_repeated(runs, tmp_path, mo
         export(folder, ["safetensors", "timm"], tmp_path)
     monkeypatch.setattr(atomic, "_was_running", lambda *_: False)
     export(folder, ["safetensors", "timm"], tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "timm"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "preprocess", "timm"]
 
 
 def test_no_export_names_a_folder_of_this_computer(runs, read_elsewhere, tmp_path_factory):

@@ -1,4 +1,4 @@
-"""A short seeded version of `python -m fault_drill`, which raises `Fault` at any wrong outcome."""
+"""A short seeded version of the drill in fault_drill.py, which raises `Fault` at any wrong outcome."""
 
 import pytest
 

@@ -194,6 +194,9 @@ def test_folders(lab, class_folders, tmp_path):
     folder = shutil.copytree(class_folders, tmp_path / "a,b_c")
     options = {"shots": 2, "tables": 1, "backbones": lab.backbones[0]}
     assert lab("benchmark", folder, **options)["tables"]["table-1"]["columns"] == ["a,b_c 2-shot"]
+    result = lab("benchmark", folder, **options)
+    for path in Path(result["out"]).glob("table-*"):
+        assert str(tmp_path.parent) not in path.read_text("utf-8"), path
     data = open_dataset(folder, shots=2, cache_dir=tmp_path)
     rows = [
         f"{path},{'ab'[i % 2] if i < 4 else ''}".rpartition(",") for i, path in enumerate(data.pool.names)

@@ -1,6 +1,8 @@
 import base64
 import io
+import json
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
@@ -73,6 +75,15 @@ def test_the_page_runs_nothing_and_fetches_nothing(run):
     assert "url(" not in page.find(".//style").text
 
 
+def test_the_page_and_the_results_name_images_relative_to_the_data_set(run, tmp_path_factory):
+    typed = {"repeat", "settings", "out", "student", "weights", "trials"}  # they hold the user's arguments
+    found = json.dumps({key: value for key, value in run.results.items() if key not in typed})
+    assert str(tmp_path_factory.getbasetemp()) not in found + (run.folder / "report.html").read_text("utf-8")
+    assert sorted(image["path"] for image in run.results["skipped"]) == [
+        f"unlabeled/broken{i}.jpg" for i in range(4)
+    ]
+
+
 def test_the_tables_agree_with_scikit_learn(run):
     page, truth, given = page_of(run), run.outcome.builder.data.test_labels, run.logits("test").argmax(1)
     matrix = [[int(cell or 0) for cell in row[1:]] for row in cells(part(page, "confusion"))]
@@ -118,7 +129,10 @@ def test_a_thumbnail_shows_the_file_that_it_names(run):
     page, classifier, confidences = page_of(run), vpet_fast.load(run.folder), {"least": [], "most": []}
     for end, found in confidences.items():
         for figure in part(page, end):
-            shown, original = picture(figure.find("img").get("src")), Image.open(figure.get("title"))
+            shown, original = (
+                picture(figure.find("img").get("src")),
+                Image.open(Path(run.results["repeat"]["dataset"], figure.get("title"))),
+            )
             assert np.corrcoef(*(np.ravel(image.convert("L")) for image in (shown, original)))[0, 1] > 0.97
             prediction = classifier.predict(original)
             assert figure.find(".//bdi").text == prediction.label

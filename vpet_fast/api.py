@@ -27,7 +27,7 @@ def sweep(dataset: str | Path, *, shots: int | None = None, **keywords: Any) -> 
     settings = resolve(options.config, **keywords)
     check_names(settings)
     with contextlib.closing(Driver(options)) as driver:
-        data = driver.open_dataset(dataset, shots, settings.seed)
+        data = driver.open_dataset(dataset, shots, settings.seed, settings.method != "labeled-only")
         builder = create_builder(data, settings, driver.launcher.runtime.precision, not options.dry_run)
         steps, name = partial(stages, builder), re.sub(r"\W+", "-", Path(data.name).name)
         plan = driver.plan(results.describe(builder), steps, name, run_folder.check_free)

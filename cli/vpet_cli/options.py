@@ -23,14 +23,15 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the result
 cache = click.option("--cache", type=PATH, metavar="DIR", help="[default: $VPET_CACHE or ~/.cache/vpet-fast]")
 dry_run = click.option("--dry-run", is_flag=True, help="Stop after the plan, and download nothing.")
 
-columns = several(
+reading = several(
     click.option("--path-column", metavar="NAME", help="The label table's column of image paths."),
     click.option("--label-column", metavar="NAME", help="The label table's column of labels."),
+    click.option("--value-range", metavar="LOW,HIGH", help="Black and white in images of more than 8 bits."),
 )
 
 # How and where any experiment runs.
 experiment = several(
-    columns,
+    reading,
     click.option("--image-size", type=int, metavar="N", help="Pixels a side, rounded to whole patches."),
     click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images."),
     click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),

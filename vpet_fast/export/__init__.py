@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vpet_fast import atomic
 from vpet_fast.config import choose
 from vpet_fast.errors import VPetError
-from vpet_fast.export import to_onnx, to_timm
+from vpet_fast.export import preprocess, to_onnx, to_timm
 from vpet_fast.runs.files import MODEL, check_output
 from vpet_fast.runs.model_file import StoredModel, read_model
 
@@ -50,6 +50,8 @@ def export(
 ) -> Exported:
     """Writes a trained model in other formats. No file appears until all are made.
 
+    A folder with an ONNX, timm or peft model also gets the package `preprocess`, which reads images for it.
+
     Args:
         source: a run folder, or a safetensors file that vpet-fast wrote.
         formats: any of safetensors, onnx, timm and peft; by default all that apply to the model.
@@ -68,13 +70,17 @@ def export(
         raise VPetError("; ".join(f"cannot export to {kind}: {why}" for kind, why in skipped.items()))
     names = {kind: name for kind, name in names.items() if kind not in skipped}
     try:
-        _write(model, names, folder, force)
+        parts = [FORMATS[kind]._replace(name=name) for kind, name in names.items()]
+        wanted = not single and names.keys() != {"safetensors"}
+        if wanted and (force or not preprocess.is_written(model, folder / preprocess.NAME)):
+            parts.append(Format(preprocess.NAME, preprocess.write))
+        _write(model, parts, folder, force)
     except OSError as error:
         raise VPetError(f"cannot write in {folder}: {error.strerror or error}") from error
     return Exported({kind: folder / name for kind, name in names.items()}, skipped)
 
 
-def _write(model: StoredModel, names: dict[str, str], folder: Path, force: bool) -> None:
+def _write(model: StoredModel, parts: list[Format], folder: Path, force: bool) -> None:
     marker = folder / UNFINISHED
     unfinished = marker.read_text("utf-8").splitlines() if marker.is_file() else []
 
@@ -84,11 +90,11 @@ def _write(model: StoredModel, names: dict[str, str], folder: Path, force: bool)
     def check(name: str, is_folder: bool) -> None:
         check_output(folder / name, force or signed(name) in unfinished, is_folder)
 
-    for kind, name in names.items():
-        check(name, is_folder=kind in ("timm", "peft"))
+    for part in parts:
+        check(part.name, is_folder=not Path(part.name).suffix)
     with atomic.staging(folder) as scratch:
-        for kind, name in names.items():
-            FORMATS[kind].write(model, scratch / name)
+        for part in parts:
+            part.write(model, scratch / part.name)
         made = list(scratch.iterdir())  # a large ONNX model has a second file
         for path in made:
             check(path.name, path.is_dir())

@@ -125,7 +125,9 @@ def _open(
     for experiment in experiments:
         for setting, seed in ((setting, seed) for setting in experiment.settings for seed in seeds):
             if (setting, seed) not in data:
-                data[setting, seed] = driver.open_dataset(setting.dataset, setting.shots, seed)
+                data[setting, seed] = driver.open_dataset(
+                    setting.dataset, setting.shots, seed, needs_unlabeled=True
+                )
             if experiment.tested and data[setting, seed].test is None:
                 raise VPetError(
                     f"{setting.dataset} has no test labels, so no accuracy: add some, or keep to sweep and "

@@ -55,7 +55,7 @@ class JobBuilder:
         self.data, self.settings, self.labels = data, settings, Labels(data.labels)
         self.precision = precision if settings.precision == "auto" else settings.precision
         self.engine = None if settings.engine == "auto" else settings.engine
-        self.skipped: dict[Split, list[tuple[int, str]]] = {}  # unreadable images, once they are known
+        self.skipped: dict[str, list[tuple[int, str]]] = {}  # unreadable images, once they are known
         self.notes: list[str] = []
 
         first, _, peft = (settings.student or f"{settings.backbones[0]}:").rpartition(":")

@@ -120,15 +120,7 @@ def read_images(builder: JobBuilder, lookup: ResultLookup) -> Stages[None]:
         yield Stage(title, [job for split in splits for job in jobs[split]])
         for split in splits:
             builder.skipped[split] = entry.meta["skipped"] if (entry := lookup(jobs[split][0])) else []
-        if bad := [
-            f"{builder.images(s).names[row]}: {why}" for s in known for row, why in builder.skipped[s]
-        ]:
-            raise VPetError("\n  ".join([f"{len(bad)} labelled or test images cannot be read:", *bad]))
-    if builder.size("validation") < len(data.classes):
-        raise VPetError(
-            f"{data.name} has {builder.size('validation')} readable validation images "
-            f"for {len(data.classes)} classes"
-        )
+        data.check_readable(builder.skipped)
 
 
 def search(

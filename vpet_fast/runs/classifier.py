@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ _BATCHES = 8  # decoded at a time
 
 
 class Prediction(NamedTuple):
+    """The model's answer for one image."""
+
     path: str | None  # None for an image that was given in memory
     label: str
     confidence: float  # the label's probability
@@ -40,15 +43,22 @@ def load(source: str | os.PathLike[str], device: str | None = None, precision: s
 
 
 class Classifier:
+    """A trained model. `classes` holds its labels, and `image_size` the side that images are resized to."""
+
     def __init__(self, stored: StoredModel, runtime: Runtime) -> None:
         self.classes, self.image_size = stored.classes, stored.backbone.arch.image_size
+        self._read = partial(read_images, size=self.image_size, value_range=stored.value_range, strict=stored.strict)
         self._model = InferenceModel(create_encoder(stored.backbone, runtime), stored.tuner, stored.params)
 
     def predict(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Any:
         """A `Prediction` for one image, and a list of them for a folder or several images.
 
-        An image is a path, a file's bytes, a PIL image, or a uint8 array [H, W] or [H, W, C].
-        One that is unreadable raises `VPetError`; `stream` goes on past it.
+        An unreadable image raises `VPetError`, whereas `stream` goes on past it.
+
+        Args:
+            images: a path, a file's bytes, a PIL image or an array [H, W] or [H, W, C]; a folder; or an
+                iterable of any of these.
+            top_k: how many classes to list in each prediction's `top`.
         """
         predictions = []
         for result in self.stream(images, top_k):
@@ -58,11 +68,11 @@ class Classifier:
         return predictions[0] if _is_one(images) else predictions
 
     def stream(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Iterator[Prediction | Unreadable]:
-        """A result for each image, in order and in constant memory."""
+        """Yields a result for each image, in order and in constant memory. The arguments are `predict`'s."""
         if top_k < 1:
             raise VPetError(f"top_k must be 1 or more, not {top_k}")
         sources, to_read = itertools.tee(_each(images))
-        decoded = zip(map(_path, sources), read_images(to_read, self.image_size), strict=True)
+        decoded = zip(map(_path, sources), self._read(to_read), strict=True)
         while chunk := list(itertools.islice(decoded, _BATCHES * self._model.batch)):
             tops = self._tops([pixels for _, pixels in chunk if not isinstance(pixels, Unreadable)], top_k)
             for path, pixels in chunk:

@@ -123,8 +123,8 @@ def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredMode
         del params[name]  # they serve only the loss
     if job.trial.peft == "full":  # the pretrained weights would double the file for nothing
         backbone = Backbone(backbone.arch, backbone.state | {n: params.pop(n) for n in backbone.parameters})
-    classes = outcome.builder.data.classes
-    return StoredModel(run_id, classes, job.backbone.name, backbone, job.trial.peft, params)
+    data = outcome.builder.data
+    return StoredModel(run_id, data.classes, job.backbone.name, backbone, job.trial.peft, params, data.value_range, True)
 
 
 def _is_stored(model: StoredModel, path: Path) -> bool:

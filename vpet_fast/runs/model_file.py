@@ -34,6 +34,8 @@ class StoredModel:
     backbone: Backbone
     peft: str
     params: Weights  # the trainables and the head
+    value_range: tuple[float, float] | None = None  # these two are the arguments of `load_image`
+    strict: bool = False
 
     @property
     def tuner(self) -> Tuner:
@@ -46,9 +48,10 @@ class StoredModel:
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """What `load_image` and the network's stem do, for readers without this package."""
+        """What `load_image` and the encoder do to an image, for readers without this package."""
         arch = self.backbone.arch
-        steps = {"color": "RGB", "resize": "whole image", "interpolation": "bicubic"}
+        steps: dict[str, Any] = {"color": "RGB", "resize": "whole image", "interpolation": "bicubic"}
+        steps |= {"value_range": self.value_range, "strict": self.strict}
         return steps | {"image_size": arch.image_size, "mean": arch.mean, "std": arch.std}
 
     @property
@@ -60,7 +63,8 @@ class StoredModel:
     def checksum(self) -> str:
         """A hash of all that determines a prediction, since the safetensors format has none."""
         hashes = {n: (w.shape, xxhash.xxh3_64_hexdigest(w.numpy().data)) for n, w in self.tensors.items()}
-        return digest(hashes, self.classes, self.backbone.arch, self.peft)
+        reading = [self.value_range, self.strict] if self.value_range or self.strict else []  # format 1 has neither
+        return digest(hashes, self.classes, self.backbone.arch, self.peft, *reading)
 
     def save(self, path: Path) -> None:
         header = {
@@ -112,9 +116,10 @@ def read_model(source: str | os.PathLike[str]) -> StoredModel:
 
     try:
         backbone = Backbone(Architecture.from_json(header["architecture"]), part("backbone."))
-        classes = tuple(header["classes"])
+        classes, steps = tuple(header["classes"]), header["preprocessing"]
+        reading = steps.get("value_range") and tuple(steps["value_range"]), steps.get("strict", False)
         model = StoredModel(
-            header["run_id"], classes, header["backbone"], backbone, header["peft"], part("trained.")
+            header["run_id"], classes, header["backbone"], backbone, header["peft"], part("trained."), *reading
         )
         if model.checksum == header["checksum"]:
             return model

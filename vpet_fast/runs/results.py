@@ -34,6 +34,7 @@ def describe(builder: JobBuilder) -> dict[str, Any]:
             "name": data.name,
             "source": data.source,
             "shots": data.shots,
+            "value_range": data.value_range,
             "classes": list(data.classes),
             "images": {split: builder.size(split) for split in splits},
             "digests": digests,
@@ -48,7 +49,7 @@ def summarise(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
     """`describe`, with what the sweep found."""
     builder, summary = outcome.builder, describe(outcome.builder)
     skipped = {
-        builder.images(split).names[row]: reason
+        builder.data.relative(getattr(builder.data, split).names[row]): reason
         for split, rows in builder.skipped.items()
         for row, reason in rows
     }

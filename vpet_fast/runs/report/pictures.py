@@ -76,7 +76,7 @@ def gallery(builder: JobBuilder, model: Train, choices: Choices, context: JobCon
     def thumbnail(i: int) -> Thumbnail:
         image = Image.fromarray(pixels[i].transpose(1, 2, 0))
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        path, label = builder.data.validation.names[rows[i]], builder.data.classes[choices.label[i]]
+        path, label = builder.data.relative(builder.data.validation.names[rows[i]]), builder.data.classes[choices.label[i]]
         return Thumbnail(_uri(image, "jpeg", quality=85), path, label, 1 - choices.doubt[i])
 
     most = sorted(sure, key=lambda i: choices.doubt[i])

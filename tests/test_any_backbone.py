@@ -1,0 +1,68 @@
+"""Whole sweeps, model files and exports of backbones beyond the classic ViT."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import vpet_fast
+from export_reader import READERS
+from finished_runs import sweep
+from vpet_fast import VPetError
+from vpet_fast.export import export
+
+SHORT = {
+    "image_size": 32,
+    "precision": "fp32",
+    "shots": 3,
+    "teachers": {"epochs": 12},
+    "students": {"epochs": 2},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "formats"),
+    [
+        ("dinov3", "lora", ["onnx", "timm", "peft"]),
+        ("siglip2", "lora", ["onnx", "timm", "peft"]),
+        ("eva02", "lora", ["onnx", "timm"]),
+        ("convnext", "full", ["onnx", "timm"]),
+        ("resnet", "full", ["onnx", "timm"]),
+        ("mobilenetv4", "full", ["onnx", "timm"]),
+    ],
+)
+def test_a_default_sweep_learns_reloads_and_exports(other, class_folders, tmp_path, family, method, formats):
+    backbone = shutil.copytree(other(family).removeprefix("local-dir:"), tmp_path / "backbone")
+    run = sweep(class_folders, tmp_path / "run", backbones=f"local-dir:{backbone}", **SHORT)
+    assert run.results["student"].endswith(f":{method}") and run.results["accuracy"]["v-pet"] > 70
+    paths, expected = run.outcome.builder.data.test.names, run.logits("test")
+    shutil.rmtree(backbone)
+    shutil.rmtree(tmp_path / "default-cache")
+
+    classifier = vpet_fast.load(run.folder)
+    found = np.log([[each.top[name] for name in classifier.classes] for each in classifier.predict(paths, 3)])
+    np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=1e-3)
+    written = export(run.folder).written
+    assert list(written) == ["safetensors", *formats]
+    for name in formats:
+        classes, logits = READERS[written[name].name](written[name], [Image.open(path) for path in paths])
+        assert tuple(classes) == classifier.classes
+        np.testing.assert_allclose(logits, expected, atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("student", ["vit", "convnet"])
+def test_a_convnet_teaches_and_learns_beside_a_fused_vit(other, tiny_dino, class_folders, tmp_path, student):
+    names = [tiny_dino, other("resnet")][:: 1 if student == "vit" else -1]
+    results = sweep(class_folders, tmp_path, backbones=names, **SHORT | {"image_size": 16}).results
+    teachers = {(t["backbone"], t["peft"]) for t in results["trials"] if t["role"] == "teacher"}
+    assert teachers == {(tiny_dino, "lora"), (other("resnet"), "full"), (names[0], "linear")}
+    assert (
+        results["accuracy"]["v-pet"] > 70
+        and "tuned with full, since it cannot take lora" in results["notes"][-1]
+    )
+
+
+def test_a_named_student_that_cannot_be_built_is_refused(other, class_folders, tmp_path):
+    with pytest.raises(VPetError, match="lora cannot tune backbone .*: choose from bitfit, full, linear"):
+        sweep(class_folders, tmp_path, student=f"{other('resnet')}:lora", method="st", **SHORT)
