@@ -64,5 +64,5 @@ def test_a_convnet_teaches_and_learns_beside_a_fused_vit(other, tiny_dino, class
 
 
 def test_a_named_student_that_cannot_be_built_is_refused(other, class_folders, tmp_path):
-    with pytest.raises(VPetError, match="lora cannot tune backbone .*: choose from bitfit, full, linear"):
+    with pytest.raises(VPetError, match=r"lora cannot tune backbone .*: choose from bitfit, full, linear"):
         sweep(class_folders, tmp_path, student=f"{other('resnet')}:lora", method="st", **SHORT)

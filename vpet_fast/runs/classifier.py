@@ -10,17 +10,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vpet_fast.data import Unreadable
-from vpet_fast.data import find_images
-from vpet_fast.data import read_images
+from vpet_fast.config import PRECISIONS, choose
+from vpet_fast.data import Unreadable, find_images, read_images
 from vpet_fast.data.decode import ImageSource
-from vpet_fast.engine import InferenceModel
-from vpet_fast.encoders import create_encoder, Encoder
 from vpet_fast.devices import Runtime
+from vpet_fast.encoders import create_encoder
+from vpet_fast.engine import InferenceModel
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.model_file import StoredModel, read_model
-from vpet_fast.config import PRECISIONS
-from vpet_fast.config import choose
 
 _BATCHES = 8  # decoded at a time
 
@@ -47,7 +44,9 @@ class Classifier:
 
     def __init__(self, stored: StoredModel, runtime: Runtime) -> None:
         self.classes, self.image_size = stored.classes, stored.backbone.arch.image_size
-        self._read = partial(read_images, size=self.image_size, value_range=stored.value_range, strict=stored.strict)
+        self._read = partial(
+            read_images, size=self.image_size, value_range=stored.value_range, strict=stored.strict
+        )
         self._model = InferenceModel(create_encoder(stored.backbone, runtime), stored.tuner, stored.params)
 
     def predict(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Any:
@@ -67,7 +66,9 @@ class Classifier:
             predictions.append(result)
         return predictions[0] if _is_one(images) else predictions
 
-    def stream(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Iterator[Prediction | Unreadable]:
+    def stream(
+        self, images: ImageSource | Iterable[ImageSource], top_k: int = 1
+    ) -> Iterator[Prediction | Unreadable]:
         """Yields a result for each image, in order and in constant memory. The arguments are `predict`'s."""
         if top_k < 1:
             raise VPetError(f"top_k must be 1 or more, not {top_k}")

@@ -12,17 +12,14 @@ from typing import Any
 from filelock import SoftFileLock, Timeout
 
 from vpet_fast import atomic
-from vpet_fast.runs import model_file
-from vpet_fast.runs import pseudo_labels
-from vpet_fast.runs import report
 from vpet_fast.encoders import Backbone
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
-from vpet_fast.runs.model_file import StoredModel
-from vpet_fast.objectives import OBJECTIVES
-from vpet_fast.objectives import Sizes
+from vpet_fast.objectives import OBJECTIVES, Sizes
 from vpet_fast.recipes.stages import SweepResult
+from vpet_fast.runs import model_file, pseudo_labels, report
 from vpet_fast.runs.files import MODEL, PSEUDO_LABELS, REPORT, RESULTS, check_writable, read_results
+from vpet_fast.runs.model_file import StoredModel
 
 LOCK = ".vpet-fast.lock"
 LOCK_SECONDS = 5  # it is held only to rename files, so an older one was left by a dead process
@@ -60,7 +57,11 @@ def check_free(folder: Path, run_id: str) -> None:
     foreign = []
     for name, read_header in _HEADERS.items():
         try:
-            foreign += [name] if os.path.lexists(folder / name) and read_header(folder / name)["run_id"] != run_id else []
+            foreign += (
+                [name]
+                if os.path.lexists(folder / name) and read_header(folder / name)["run_id"] != run_id
+                else []
+            )
         except VPetError as error:
             if os.path.lexists(folder / name):  # or else another sweep is replacing it right now
                 raise VPetError(f"{error}; move that file away, or choose another --out") from error
@@ -70,7 +71,9 @@ def check_free(folder: Path, run_id: str) -> None:
         )
 
 
-def publish(folder: Path, fill: Callable[[Path], None], check: Callable[[], None], marker_last: bool = True) -> None:
+def publish(
+    folder: Path, fill: Callable[[Path], None], check: Callable[[], None], marker_last: bool = True
+) -> None:
     """Writes a run's files aside, and moves them into `folder` under its lock.
 
     Args:
@@ -89,7 +92,9 @@ def publish(folder: Path, fill: Callable[[Path], None], check: Callable[[], None
                 for file in sorted(scratch.iterdir(), key=lambda file: (file.name == RESULTS) == marker_last):
                     atomic.move(file, folder / file.name)
     except (OSError, VPetError) as error:
-        cause = f"cannot write in {folder}: {error.strerror or error}" if isinstance(error, OSError) else error
+        cause = (
+            f"cannot write in {folder}: {error.strerror or error}" if isinstance(error, OSError) else error
+        )
         raise VPetError(f"{cause}. The training is cached, so the same command ends quickly") from error
 
 
@@ -102,7 +107,9 @@ def write(folder: Path, results: dict[str, Any], outcome: SweepResult, context: 
     )
 
 
-def _fill(staging: Path, folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext) -> None:
+def _fill(
+    staging: Path, folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext
+) -> None:
     run_id, builder, labels = results["run_id"], outcome.builder, None
     model = _model(run_id, outcome, context)
     if not _is_stored(model, folder / MODEL):
@@ -124,7 +131,9 @@ def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredMode
     if job.trial.peft == "full":  # the pretrained weights would double the file for nothing
         backbone = Backbone(backbone.arch, backbone.state | {n: params.pop(n) for n in backbone.parameters})
     data = outcome.builder.data
-    return StoredModel(run_id, data.classes, job.backbone.name, backbone, job.trial.peft, params, data.value_range, True)
+    return StoredModel(
+        run_id, data.classes, job.backbone.name, backbone, job.trial.peft, params, data.value_range, True
+    )
 
 
 def _is_stored(model: StoredModel, path: Path) -> bool:

@@ -11,15 +11,11 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from vpet_fast.encoders import Architecture
-from vpet_fast.encoders import Backbone
-from vpet_fast.encoders import short_name
+from vpet_fast.config import digest, set_fields
+from vpet_fast.encoders import Architecture, Backbone, short_name
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.files import FORMAT, MODEL, parse_header, read_results
-from vpet_fast.config import digest, set_fields
-from vpet_fast.tuners import TUNERS
-from vpet_fast.tuners import Tuner
-from vpet_fast.tuners import Weights
+from vpet_fast.tuners import TUNERS, Tuner, Weights
 
 KEY = "vpet_fast"  # of the header in the file's metadata
 
@@ -63,7 +59,9 @@ class StoredModel:
     def checksum(self) -> str:
         """A hash of all that determines a prediction, since the safetensors format has none."""
         hashes = {n: (w.shape, xxhash.xxh3_64_hexdigest(w.numpy().data)) for n, w in self.tensors.items()}
-        reading = [self.value_range, self.strict] if self.value_range or self.strict else []  # format 1 has neither
+        reading = (
+            [self.value_range, self.strict] if self.value_range or self.strict else []
+        )  # format 1 has neither
         return digest(hashes, self.classes, self.backbone.arch, self.peft, *reading)
 
     def save(self, path: Path) -> None:
@@ -119,7 +117,13 @@ def read_model(source: str | os.PathLike[str]) -> StoredModel:
         classes, steps = tuple(header["classes"]), header["preprocessing"]
         reading = steps.get("value_range") and tuple(steps["value_range"]), steps.get("strict", False)
         model = StoredModel(
-            header["run_id"], classes, header["backbone"], backbone, header["peft"], part("trained."), *reading
+            header["run_id"],
+            classes,
+            header["backbone"],
+            backbone,
+            header["peft"],
+            part("trained."),
+            *reading,
         )
         if model.checksum == header["checksum"]:
             return model

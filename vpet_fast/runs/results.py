@@ -59,7 +59,9 @@ def summarise(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
     for (backbone, peft), search in outcome.teachers.items():
         trials += _trials("teacher", (backbone, peft), search)
         if search.diverged:
-            summary["notes"].append(f"Every trial of {short_name(backbone)}:{peft} diverged, so it casts no vote.")
+            summary["notes"].append(
+                f"Every trial of {short_name(backbone)}:{peft} diverged, so it casts no vote."
+            )
     if builder.settings.method != "labeled-only":
         trials += _trials("student" if builder.voters else "ssl", builder.student, outcome.final)
     listed = [{"path": path, "reason": reason} for path, reason in skipped.items()]
@@ -68,7 +70,11 @@ def summarise(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
 
 def _quality(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
     """The test figures in percent, and whether the final model has collapsed."""
-    builder, truth, classes = outcome.builder, outcome.builder.data.test_labels, len(outcome.builder.data.classes)
+    builder, truth, classes = (
+        outcome.builder,
+        outcome.builder.data.test_labels,
+        len(outcome.builder.data.classes),
+    )
 
     def labels(model: Train, split: Split) -> np.ndarray:
         return metrics.choices(builder.outputs(model, split).logits(context)).label
@@ -81,7 +87,9 @@ def _quality(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
     predicted = np.bincount(labels(final, "validation"), minlength=classes)
     return {
         "accuracy": {name: round(outcome.accuracy(model, context), 4) for name, model in tested.items()},
-        "balanced_accuracy": {name: round(100 * np.nanmean(recall(model)), 4) for name, model in tested.items()},
+        "balanced_accuracy": {
+            name: round(100 * np.nanmean(recall(model)), 4) for name, model in tested.items()
+        },
         "majority_share": None if truth is None else round(100 * np.bincount(truth).max() / len(truth), 4),
         "collapsed": metrics.is_concentrated(predicted) and metrics.has_lost_classes(recall(final)),
     }

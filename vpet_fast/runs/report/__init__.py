@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from vpet_fast.encoders import short_name
-from vpet_fast.runs import metrics
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
 from vpet_fast.recipes.stages import SweepResult
-from vpet_fast.runs.report import findings, pictures
+from vpet_fast.runs import metrics
 from vpet_fast.runs.files import FORMAT, parse_header
+from vpet_fast.runs.report import findings, pictures
 
 
 def render(
@@ -25,7 +25,9 @@ def render(
 
     builder, data = outcome.builder, outcome.builder.data
     final, baseline = outcome.final.winner, outcome.models["labeled-only"]
-    validation = [metrics.choices(builder.outputs(m, "validation").logits(context)) for m in (final, baseline)]
+    validation = [
+        metrics.choices(builder.outputs(m, "validation").logits(context)) for m in (final, baseline)
+    ]
     counts = {"labelled": data.labels, "predicted": validation[0].label}
     counts |= {} if pool is None else {"pseudo": pool["label"]}
     counts = {name: np.bincount(labels, minlength=len(data.classes)) for name, labels in counts.items()}

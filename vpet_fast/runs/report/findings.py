@@ -1,17 +1,16 @@
 """The numbers of a report."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vpet_fast import validators
-from vpet_fast.runs import metrics
 from vpet_fast.jobs import JobContext
 from vpet_fast.recipes.stages import SweepResult
+from vpet_fast.runs import metrics
 
 
 def agreement(shares: np.ndarray) -> list[tuple[float, int]]:
@@ -66,7 +65,9 @@ class Test:
         return list(itertools.islice(wrong, limit))
 
 
-def grids(trials: list[dict[str, Any]], outcome: SweepResult, context: JobContext) -> list[list[dict[str, Any]]]:
+def grids(
+    trials: list[dict[str, Any]], outcome: SweepResult, context: JobContext
+) -> list[list[dict[str, Any]]]:
     """The trials of results.json by grid, the best first, each with its "loss" and validator "ranks"."""
     searches = (*outcome.teachers.values(), outcome.final)
     jobs = {job.digest: job for search in searches for job in search.trials}

@@ -8,12 +8,11 @@ import numpy as np
 from PIL import Image
 
 from vpet_fast.data.splits import rank_in_class
-from vpet_fast.jobs import Train
-from vpet_fast.jobs import JobContext
+from vpet_fast.jobs import JobContext, Train
+from vpet_fast.recipes.builder import JobBuilder
+from vpet_fast.runs.metrics import Choices
 from vpet_fast.runs.pseudo_labels import readable_rows
 from vpet_fast.runs.report.findings import Test
-from vpet_fast.runs.metrics import Choices
-from vpet_fast.recipes.builder import JobBuilder
 
 POINTS = 60  # of a loss curve
 HEAT_MAP_SIDE = 1000  # with more classes, neighbours share a pixel
@@ -65,7 +64,9 @@ class Thumbnail(NamedTuple):
     confidence: float
 
 
-def gallery(builder: JobBuilder, model: Train, choices: Choices, context: JobContext) -> dict[str, list[Thumbnail]]:
+def gallery(
+    builder: JobBuilder, model: Train, choices: Choices, context: JobContext
+) -> dict[str, list[Thumbnail]]:
     """Validation images as the model saw them. The most certain take the classes in turn."""
     pixels = context.read(builder.pixels("validation", model.backbone.name), "inputs").arrays["inputs"]
     rows, order = readable_rows(builder, "validation"), np.argsort(choices.doubt, kind="stable")
@@ -76,7 +77,10 @@ def gallery(builder: JobBuilder, model: Train, choices: Choices, context: JobCon
     def thumbnail(i: int) -> Thumbnail:
         image = Image.fromarray(pixels[i].transpose(1, 2, 0))
         image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        path, label = builder.data.relative(builder.data.validation.names[rows[i]]), builder.data.classes[choices.label[i]]
+        path, label = (
+            builder.data.relative(builder.data.validation.names[rows[i]]),
+            builder.data.classes[choices.label[i]],
+        )
         return Thumbnail(_uri(image, "jpeg", quality=85), path, label, 1 - choices.doubt[i])
 
     most = sorted(sure, key=lambda i: choices.doubt[i])
