@@ -226,7 +226,7 @@ def validators(bench: Bench) -> Results:
     }
     yield (
         "validators",
-        race(sides, bench.runtime, min(2, bench.rounds)) | {"faiss": faiss_index.location(device)},
+        race(sides, bench.runtime, min(2, bench.rounds)) | {"faiss": faiss_index.usable(device)},
     )
 
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.timing import Contender, take_turns
 from vpet_fast.devices import Runtime
-from vpet_fast.devices.runtime import GraphRunner
+from vpet_fast.devices.graphs import GraphRunner
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,

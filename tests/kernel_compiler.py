@@ -12,7 +12,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from vpet_kernels import dispatch
-from vpet_kernels.triton import lowrank
 
 
 @contextlib.contextmanager
@@ -32,7 +31,6 @@ def compiling(capability):
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
         mock.patch.object(JITFunction, "run", record),
         mock.patch.object(dispatch, "INTERPRETED", True),
-        mock.patch.object(lowrank, "_before_ampere", lambda device: capability < 80),
     ):
         yield kernels
 

@@ -110,19 +110,7 @@ def test_help_imports_no_heavy_library():
 
 
 def test_it_runs_without_triton(quick):
-    code = (
-        "import sys; sys.modules['triton'] = None; from vpet_cli.main import main;"
-        "main(['doctor'], standalone_mode=False); main()"
-    )
+    code = "import sys; sys.modules['triton'] = None; from vpet_cli.main import main; main()"
     result = python(code, *quick, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
-    assert "kernels: PyTorch reference" in result.stdout and "Test accuracy" in result.stdout
-
-
-def test_doctor_fails_on_a_wrong_kernel(monkeypatch):
-    from vpet_kernels import lora
-
-    assert json.loads(invoke("doctor", "--json").stdout)["ok"]
-    monkeypatch.setattr(lora, "lora", lambda **arguments: 1.1 * lora.reference(**arguments))
-    result = invoke("doctor")
-    assert result.exit_code == 1 and "FAILED" in result.stdout
+    assert "Test accuracy" in result.stdout

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 from vpet_fast.encoders import ACTIVATIONS
 from vpet_kernels.attention import attention, class_attention
+from vpet_kernels.cpu.mlp import frozen_mlp
+from vpet_kernels.cpu.packed import in_integers, pack
+from vpet_kernels.cpu.rounding import round_compiled
 from vpet_kernels.linear import Linear
-from vpet_kernels.mlp import frozen_mlp
-from vpet_kernels.packed import in_integers, pack
-from vpet_kernels.rounding import round_compiled
 
 LEVELS = {torch.bfloat16: 127, torch.float32: 63}  # of compiled codes, on each side of zero
 
@@ -178,7 +178,7 @@ def test_attention_is_right_where_exponentials_overflow_or_vanish(score, class_o
 @given(st.integers(1, 7), st.integers(1, 5), st.integers(2, 40), st.integers(0, 12), st.booleans())
 def test_attention_is_right_however_heads_are_grouped(images, heads, tokens, fit, low):
     qkv = normal(images, tokens, 3 * heads * 64).to(torch.bfloat16 if low else torch.float32)
-    with mock.patch("vpet_kernels.attention.CACHED_SCORES", fit * tokens**2 // torch.get_num_threads()):
+    with mock.patch("vpet_kernels.cpu.attention.CACHED_SCORES", fit * tokens**2 // torch.get_num_threads()):
         ours = [*with_gradients(lambda x: attention(x, heads, False), qkv), attention(qkv, heads, False)]
     out, grad = with_gradients(lambda x: exact_attention(x, heads), qkv.double())
     for actual, expected in zip(ours, (out, grad, out), strict=True):
@@ -215,7 +215,7 @@ def test_class_attention_equals_making_every_key_and_value(own_weight, own_bias)
 
 def test_many_scores_are_made_again_instead_of_kept(monkeypatch):
     qkv, kept = normal(3, 50, 3 * 2 * 4), []
-    monkeypatch.setattr("vpet_kernels.attention.KEPT_SCORES", 3 * 2 * 50**2 - 1)
+    monkeypatch.setattr("vpet_kernels.cpu.attention.KEPT_SCORES", 3 * 2 * 50**2 - 1)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         attention(qkv.clone().requires_grad_(), 2, False)
     assert sum(kept) <= qkv.numel()

@@ -156,9 +156,7 @@ def test_a_step_never_reads_the_device_or_copies_from_the_host(tiny_dino, peft, 
     trials = [trial(peft, objective, augment="strong", drop_path=0.1), trial(peft, objective, seed=1)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vpet_fast.engine.train.StackOptimizer", lambda *_: None)  # fused ones refuse meta
-        trainer = Trainer(
-            create_encoder(cpu.backbone, Runtime(torch.device("meta"), "bf16", False)), trials, DATA
-        )
+        trainer = Trainer(create_encoder(cpu.backbone, Runtime(torch.device("meta"), "bf16")), trials, DATA)
 
     class Backward:
         def step(self, losses, step):
@@ -191,7 +189,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     runtime._compile.cache_clear()
     torch._dynamo.reset()
     eager = network(write_backbone(tmp_path, "vit_small_patch14_reg4_dinov2", depth=4))
-    compiled = create_encoder(eager.backbone, replace(eager.runtime, compiled=True))
+    compiled = create_encoder(eager.backbone, replace(eager.runtime, allowed=("compile",)))
     trials = [trial(peft, drop_path=0.2, rank=4), trial(peft, rank=2)]
     ours = train(compiled, trials)
     assert counter.frame_count == 3  # the augmentation, the stem, and one for three blocks
@@ -231,7 +229,7 @@ def test_stack_depth_follows_free_memory(monkeypatch):
     net = copy.copy(network("in21k-s@random"))
     net.arch, net.runtime = (
         encoders.load("dinov2", weights=False).arch,
-        Runtime(torch.device("cuda"), "bf16", True),
+        Runtime(torch.device("cuda"), "bf16"),
     )
     depths = []
     for gibibytes in (1, 15, 40, 78):
@@ -251,9 +249,9 @@ def test_batches_are_full_cover_every_epoch_and_resume(count, batch, start):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("reused", [False, True])
-def test_a_feed_gives_the_rows_asked_for(device, reused):
-    loader = BatchLoader([DATA.labeled, LABELS], Runtime.on(device), reused)
+@pytest.mark.parametrize("reads", [0, 200])
+def test_a_feed_gives_the_rows_asked_for(device, reads):
+    loader = BatchLoader([DATA.labeled, LABELS], Runtime.on(device), reads)
     asked = np.random.default_rng(0).integers(0, 12, (20, 2, 5))
     for rows, batch in zip(asked, [loader(rows) for rows in asked], strict=True):
         for tensor, expected in zip(batch, (rows, DATA.labeled[rows], LABELS[rows]), strict=True):

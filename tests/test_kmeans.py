@@ -5,11 +5,18 @@ from sklearn import datasets, metrics
 from sklearn.cluster import KMeans
 
 from bench.validators import synthetic
-from vpet_fast.devices import faiss_index
+from vpet_fast.devices import Runtime, faiss_index
 from vpet_fast.errors import VPetError
 from vpet_fast.validators import kmeans
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=["auto", "plain"])
+def engine(request):
+    """Lloyd's iterations are FAISS's under the first and PyTorch's under the second."""
+    with Runtime.on(DEVICE, engine=request.param).active():
+        yield
 
 
 def cluster(x, k, seed=0):
@@ -33,7 +40,7 @@ def features(rows, width, classes, seed=0):
         (lambda: features(3000, 16, 3).numpy(), 3),  # more than FAISS's 256 points a cluster
     ],
 )
-def test_inertia_is_within_one_percent_of_scikit_learn(make, k):
+def test_inertia_is_within_one_percent_of_scikit_learn(make, k, engine):
     x = make()
     ours = np.mean([inertia(x, cluster(x, k, seed)) for seed in range(5)])
     theirs = np.mean([KMeans(k, n_init=1, random_state=seed).fit(x).inertia_ for seed in range(5)])
@@ -41,14 +48,14 @@ def test_inertia_is_within_one_percent_of_scikit_learn(make, k):
 
 
 @pytest.mark.parametrize("offset", [0, 1e5])
-def test_finds_every_tight_cluster_however_small(offset):
+def test_finds_every_tight_cluster_however_small(offset, engine):
     sizes = [1000, 300] + [20] * 30 + [2] * 68
     centres = np.random.default_rng(0).normal(size=(100, 32))
     x, truth = datasets.make_blobs(sizes, centers=centres, cluster_std=0.01, random_state=0)
     assert metrics.adjusted_rand_score(truth, cluster(x + offset, 100)) == 1
 
 
-def test_labels_depend_on_the_seed_and_not_on_the_stack():
+def test_labels_depend_on_the_seed_and_not_on_the_stack(engine):
     x = torch.stack([features(501, 33, 40, seed) for seed in range(3)]).to(DEVICE)
     before, labels = x.clone(), kmeans.cluster(x, 40, 1)
     assert x.equal(before)
@@ -57,7 +64,7 @@ def test_labels_depend_on_the_seed_and_not_on_the_stack():
 
 
 @pytest.mark.parametrize(("distinct", "rows", "k"), [(1, 1, 1), (1, 50, 5), (3, 30, 8), (6, 6, 6), (3, 6, 6)])
-def test_few_distinct_points_stay_apart_in_silence(distinct, rows, k, capfd):
+def test_few_distinct_points_stay_apart_in_silence(distinct, rows, k, capfd, engine):
     truth = np.arange(rows) % distinct
     labels = cluster(features(distinct, 8, 2)[truth], k)
     assert metrics.adjusted_rand_score(truth, labels) == 1
@@ -80,18 +87,18 @@ def test_refusals(x, k, message):
 @pytest.mark.parametrize(
     ("device", "gpus", "capability", "expected"),
     [
-        ("cuda", 1, (7, 0), "gpu"),
-        ("cuda:1", 2, (9, 0), "gpu"),
-        ("cuda", 1, (6, 1), "cpu"),
-        ("cuda", 1, (10, 0), "cpu"),
-        ("cuda", 0, (9, 0), "cpu"),
-        ("cpu", 1, (9, 0), "cpu"),
+        ("cuda", 1, (7, 0), True),
+        ("cuda:1", 2, (9, 0), True),
+        ("cuda", 1, (6, 1), False),
+        ("cuda", 1, (10, 0), False),
+        ("cuda", 0, (9, 0), False),
+        ("cpu", 0, (6, 1), True),
     ],
 )
-def test_location(device, gpus, capability, expected, monkeypatch):
+def test_faiss_is_used_only_where_it_has_code(device, gpus, capability, expected, monkeypatch):
     monkeypatch.setattr("faiss.get_num_gpus", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert faiss_index.location(device) == expected
+    assert faiss_index.usable(torch.device(device)) == expected
 
 
 @pytest.mark.parametrize("shape", [(2, 700, 400), (2, 301, 33), (1, 40, 1), (1, 2, 5)])

@@ -116,7 +116,9 @@ def test_every_gpu_is_used_by_default_at_the_precision_of_the_oldest(tmp_path, m
     monkeypatch.setattr(Runtime, "on", Runtime.on.__wrapped__)  # without its memory
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9 - device.index, 0))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_capability", lambda device: [(9, 0), (8, 9), (7, 5)][device.index]
+    )
     with contextlib.closing(open_launcher(Cache(tmp_path))) as opened:
         assert [slot.device for slot in opened._slots] == ["cuda:0", "cuda:1", "cuda:2"]
         assert (opened.slots, opened.runtime.precision) == (3, "fp16")

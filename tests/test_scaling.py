@@ -24,7 +24,7 @@ def test_a_mapped_entry_feeds_the_rows_asked_for(tmp_path, monkeypatch, device, 
     mapped = list(cache.read("pixels", "key", "").arrays.values())
     assert all(map(loader.mapping_of, mapped)) and not any(map(loader.mapping_of, arrays.values()))
     source, order = (
-        loader.BatchLoader(mapped, Runtime.on(device)),
+        loader.BatchLoader(mapped, Runtime.on(device), random_reads=450),
         [rng.permutation(50).reshape(2, 25) for _ in range(9)],
     )
     for rows, batch in zip(order, [source(rows) for rows in order], strict=True):

@@ -124,7 +124,7 @@ def test_a_cpus_compiled_gradients_are_as_close_to_fp32_as_its_eager_ones(tiny_d
 
     expected = gradient(exact)
     eager = (gradient(low) - expected).norm() / expected.norm()
-    with mock.patch("vpet_kernels.packed.round_eagerly", side_effect=AssertionError):
+    with mock.patch("vpet_kernels.cpu.packed.round_eagerly", side_effect=AssertionError):
         fused = (gradient(low.with_compiled_backward()) - expected).norm() / expected.norm()
     assert 0 < fused < min(0.1, 1.2 * eager)
 

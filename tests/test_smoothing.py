@@ -54,7 +54,7 @@ def test_propagation_equals_the_closed_form(monkeypatch, classes, values, device
 def test_the_inverted_index_finds_nearly_the_same_neighbours(monkeypatch):
     points = blobs(2500, 20)[0].astype(np.float16)
     exact = propagation.neighbours(points, 10, CPU)
-    monkeypatch.setattr(propagation, "EXACT_SEARCH", 1000)
+    monkeypatch.setattr("vpet_fast.devices.neighbours.EXACT_SEARCH", 1000)
     found = propagation.neighbours(points, 10, CPU)
     assert (found[:, :, None] == exact[:, None]).any(-1).float().mean() > 0.9
     assert (found != torch.arange(2500)[:, None]).all()

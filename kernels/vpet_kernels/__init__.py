@@ -1,1 +1,1 @@
-"""Fused operations: each has a PyTorch reference, which is the CPU path, and a Triton version for GPUs."""
+"""Fused operations. Each has a PyTorch reference; `triton/` and `cpu/` hold the fast versions."""

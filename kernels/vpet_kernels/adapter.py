@@ -44,5 +44,6 @@ def adapter(
     col_scale: Tensor | None,
     mask: Mask | None,
 ) -> Tensor:
+    """Runs the fastest version in use. The arguments are those of `reference`."""
     run = fused if use_triton(x.device) else reference
     return run(x, base, down, down_bias, up, up_bias, row_scale, col_scale, mask)

@@ -14,6 +14,8 @@ Arguments = dict[str, Any]
 
 
 class Size(NamedTuple):
+    """The dimensions of an example."""
+
     trials: int
     rows: int  # tokens, or validation images
     width: int
@@ -133,7 +135,7 @@ class Result(NamedTuple):
     """The output or gradient that came closest to its limit, or went furthest past it."""
 
     name: str
-    path: str  # "triton" or "reference"
+    path: str  # the fast path that ran, or "reference"
     tensor: str
     error: float  # the largest difference from float64, over the largest magnitude
     limit: float
@@ -148,7 +150,8 @@ def _double(x: Any) -> Any:
     return x.detach().double().requires_grad_(x.requires_grad) if floating else x
 
 
-def _error(x: Tensor, exact: Tensor) -> float:
+def relative_error(x: Tensor, exact: Tensor) -> float:
+    """The largest difference over the largest magnitude. NaN counts as infinite."""
     error = (x.double() - exact).abs().max() / exact.abs().max().double().clamp(min=1e-30)
     return float(error.nan_to_num(nan=torch.inf))
 
@@ -158,7 +161,7 @@ def _limit(reference: Tensor, exact: Tensor) -> float:
         return 2e-5 if reference.dtype == torch.float32 else 1e-9  # TF32 would be ten times over
     # Twice the reference's error, but a lucky reference must leave room to round, and a bad one must fail.
     eps = torch.finfo(reference.dtype).eps
-    return min(max(2 * _error(reference, exact), eps), 4 * eps)
+    return min(max(2 * relative_error(reference, exact), eps), 4 * eps)
 
 
 def compare(name: str, arguments: Arguments) -> Result:
@@ -171,7 +174,7 @@ def compare(name: str, arguments: Arguments) -> Result:
             name,
             "triton" if use_triton(x.device) else "reference",
             key,
-            _error(ours[key], x),
+            relative_error(ours[key], x),
             _limit(plain[key], x),
         )
         for key, x in exact.items()

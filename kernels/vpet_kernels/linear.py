@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vpet_kernels.cpu.packed import Packed
 from vpet_kernels.dispatch import may_branch
-from vpet_kernels.packed import Packed
 
 
 class Linear(NamedTuple):
+    """A linear layer that is frozen and shared by the stack, or that each trial trains."""
+
     weight: Tensor  # [O, I] if frozen, else [T, O, I]
     bias: Tensor | None = None  # [O] if frozen, else [T, O]
-    packed: Packed | None = None  # of a frozen weight, from `pack`
+    packed: Packed | None = None  # a frozen weight's CPU layouts, from `pack`
 
 
 class _OneByOne(torch.autograd.Function):

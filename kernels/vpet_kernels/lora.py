@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from vpet_kernels.cpu.packed import Packed
 from vpet_kernels.dispatch import HAS_TRITON, use_triton
 from vpet_kernels.linear import Linear, linear
 from vpet_kernels.noise import Mask, kept
-from vpet_kernels.packed import Packed
 
 if HAS_TRITON:
     from vpet_kernels.triton.lora import fused
@@ -37,6 +37,7 @@ def lora(
     mask: Mask | None,
     packed: Packed | None = None,
 ) -> Tensor:
+    """Runs the fastest version in use. The arguments are those of `reference`."""
     if use_triton(x.device):
         return fused(x, weight, bias, a, b, mask)
     return reference(x, weight, bias, a, b, mask, packed)

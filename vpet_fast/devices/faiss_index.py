@@ -1,27 +1,39 @@
-"""Where a FAISS index runs."""
+"""Whether FAISS can be used on a device, and how an index gets there."""
 
-from typing import Any, Literal
+import sys
+from typing import Any
 
 import torch
 
+from vpet_kernels import dispatch
 
-def location(device: torch.device | str) -> Literal["gpu", "cpu"]:
-    """Where FAISS clusters features that lie on `device`."""
+
+def obstacle(device: torch.device) -> str | None:
+    """Why FAISS must not be tried. Both failures would end the process instead of raising."""
+    if sys.platform == "darwin":
+        return "on macOS, FAISS and PyTorch each bring an OpenMP runtime, and the two crash together"
+    if device.type == "cuda" and not (7, 0) <= torch.cuda.get_device_capability(device) <= (9, 0):
+        return "FAISS has code only for compute capabilities 7.0 to 9.0"
+    return None
+
+
+def usable(device: torch.device) -> bool:
+    """True if FAISS runs on `device` itself. Ask before importing it; if not, use PyTorch there."""
+    if not dispatch.allows("faiss") or obstacle(device):
+        return False
     import faiss
 
-    device = torch.device(device)
-    usable = device.type == "cuda" and faiss.get_num_gpus() > 0
-    # On a card that its wheel has no code for, FAISS aborts the process.
-    return "gpu" if usable and (7, 0) <= torch.cuda.get_device_capability(device) <= (9, 0) else "cpu"
+    return device.type == "cpu" or faiss.get_num_gpus() > 0
 
 
 def place(index: Any, device: torch.device) -> Any:
-    """A FAISS index, moved to `device` if FAISS can run there."""
+    """Moves a FAISS index to a device on which FAISS is `usable`."""
     import faiss
 
-    if location(device) == "cpu":
+    dispatch.used().add("faiss")
+    if device.type == "cpu":
         return index
     torch.cuda.empty_cache()  # FAISS has an allocator of its own
     resources = faiss.StandardGpuResources()
     resources.setTempMemory(2**28)  # instead of 1.5 GiB
-    return faiss.index_cpu_to_gpu(resources, device.index, index)  # which keeps the resources alive
+    return faiss.index_cpu_to_gpu(resources, device.index or 0, index)  # the index keeps the resources alive

@@ -1,4 +1,8 @@
-"""Stops glibc from returning a step's activations to the system, to fault them in again the next step."""
+"""Stops glibc from returning a step's activations to the system, only to fault them in again the next step.
+
+Any of these settings ends glibc's own tuning of its thresholds for the life of the process, and nothing turns
+it back on. So sweeps and commands use this module, and a model that a host program loads does not.
+"""
 
 import contextlib
 import ctypes
@@ -10,14 +14,14 @@ _mallopt = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else l
 
 
 def keep_freed_memory() -> None:
-    """Blocks of up to 32 MiB, which is as high as glibc's threshold goes."""
+    """Keeps freed blocks of up to 32 MiB, which is as high as glibc's threshold goes."""
     _mallopt(_TRIM_THRESHOLD, 2**31 - 1)
     _mallopt(_MMAP_THRESHOLD, 2**25)
 
 
 @contextlib.contextmanager
 def for_all_sizes() -> Iterator[None]:
-    """Larger blocks too. Not for good: a pool's arrays, unlike activations, should go back when freed."""
+    """Keeps larger blocks too, but only meanwhile: a pool's arrays should go back when they are freed."""
     _mallopt(_MMAP_MAX, 0)
     try:
         yield

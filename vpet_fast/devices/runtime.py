@@ -1,37 +1,27 @@
-"""A device, a precision, and the fastest way to run there."""
+"""A device, a precision, and the fast paths that may be used there."""
 
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
 
-from vpet_fast.devices import heap
-from vpet_fast.errors import VPetError
-from vpet_kernels import dispatch, rounding
-from vpet_kernels.packed import in_integers
+from vpet_fast.config import choose
+from vpet_fast.devices import heap, paths
+from vpet_fast.devices.selection import parse_device
+from vpet_kernels import dispatch
+from vpet_kernels.cpu import rounding
+from vpet_kernels.cpu.packed import in_integers
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp32-int8": torch.float32}
 
 
-def parse_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, checked; by default the first GPU, or else the CPU."""
-    kind, _, index = str(name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
-    if kind == "cpu" and not index:
-        return torch.device("cpu")
-    if kind == "cuda" and (index or "0").isdigit() and int(index or 0) < torch.cuda.device_count():
-        return torch.device("cuda", int(index or 0))
-    present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    raise VPetError(f"no device {str(name)!r} here: choose from {', '.join(present)}")
-
-
 def best_precision(device: torch.device) -> str:
+    """The precision that "auto" stands for."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     # Without bf16 instructions, bf16 is slower than fp32.
@@ -40,21 +30,45 @@ def best_precision(device: torch.device) -> str:
 
 @dataclass(frozen=True)
 class Runtime:
+    """Where and how a model runs. Run it inside `active`, which tells the kernels."""
+
     device: torch.device
     precision: str
-    compiled: bool  # torch.compile
+    allowed: tuple[str, ...] = ()  # the fast paths that it uses unless they are switched off
 
     @staticmethod
     @functools.cache
-    def on(name: str | torch.device | None = None, precision: str = "auto") -> "Runtime":
+    def on(
+        name: str | torch.device | None = None, precision: str = "auto", engine: str = "auto"
+    ) -> "Runtime":
+        """The runtime of a device.
+
+        Args:
+            name: such as "cpu" or "cuda:1". The default is the first usable GPU, or else the CPU.
+            precision: one of DTYPES, or "auto" for the device's fastest.
+            engine: "auto" for every fast path of the device, or "plain" for none.
+        """
         device = parse_device(name)
-        if device.type == "cpu":
-            heap.keep_freed_memory()
-        elif not dispatch.use_triton(device):
-            _say_once("Triton or a C compiler is missing: running uncompiled, without the fused kernels")
-        # On a CPU, compiling whole blocks gains less than `fuses` does.
-        compiled = device.type == "cuda" and dispatch.use_triton(device)
-        return Runtime(device, best_precision(device) if precision == "auto" else precision, compiled)
+        allowed = paths.offered(device) if choose("engine", engine, paths.ENGINES) == "auto" else ()
+        return Runtime(device, best_precision(device) if precision == "auto" else precision, allowed)
+
+    def without(self, *names: str) -> "Runtime":
+        """A copy that never uses these fast paths."""
+        return replace(self, allowed=tuple(path for path in self.allowed if path not in names))
+
+    @functools.cached_property
+    def obstacles(self) -> dict[str, str]:
+        """The allowed paths that are known not to work here, each with the reason."""
+        found = paths.obstacles(self.device) if self.allowed else {}
+        return {path: reason for path, reason in found.items() if path in self.allowed}
+
+    def uses(self, path: str) -> bool:
+        """True if the fast path is allowed, can work here, and has not failed."""
+        return (
+            path in self.allowed
+            and path not in self.obstacles
+            and path not in paths.switched_off[self.device]
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,23 +87,32 @@ class Runtime:
 
     @property
     def rounds(self) -> bool:
-        """Whether gradients pass through frozen layers as integers."""
-        return self.device.type == "cpu" and self.precision != "fp32" and in_integers(self.dtype)
+        """True if gradients pass through frozen layers as integers."""
+        return self.uses("onednn") and self.precision != "fp32" and in_integers(self.dtype)
 
     @property
     def fuses(self) -> bool:
-        """Whether that rounding can be compiled. Asking may take seconds."""
-        return self.rounds and rounding.compiles(self.dtype)
+        """True if that rounding can be compiled. Finding out may take seconds."""
+        return self.rounds and self.uses("cpu-compile") and rounding.compiles(self.dtype)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return _compile(function) if self.compiled else function
+        """The function under torch.compile, if that is in use."""
+        return _compile(function) if self.uses("compile") else function
 
-    def active(self) -> contextlib.AbstractContextManager[Any]:
-        """Makes this the current GPU, which Triton and CUDA graphs launch on."""
-        return torch.cuda.device(self.device if self.gpu else -1)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Makes this the current device, and switches off the fast paths that it does not use."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.cuda.device(self.device if self.gpu else -1))
+            stack.enter_context(dispatch.without(path for path in paths.ALL if not self.uses(path)))
+            # PyTorch 2.14 itself sends a bmm of inner size 1 to Triton, and does not check that it works.
+            native = getattr(getattr(torch.backends, "python_native", None), "triton", None)
+            if self.gpu and not self.uses("triton") and native is not None and native.enabled:
+                stack.enter_context(native.disabled())
+            yield
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
-        """Around a training step."""
+        """Goes around a training step, whose large activations a CPU should reuse."""
         return heap.for_all_sizes() if self.device.type == "cpu" else contextlib.nullcontext()
 
     def synchronize(self) -> None:
@@ -97,6 +120,7 @@ class Runtime:
             torch.cuda.synchronize(self.device)
 
     def free_memory(self) -> int:
+        """The bytes that this process may still allocate on the device."""
         if not self.gpu:
             return psutil.virtual_memory().available
         torch.cuda.empty_cache()
@@ -105,7 +129,7 @@ class Runtime:
         return int(min(free, allowed - torch.cuda.memory_reserved(self.device)))
 
     def product_rate(self) -> float:
-        """FLOP/s of a large matrix product, measured now."""
+        """Measures the FLOP/s of a large matrix product."""
         n = 8192 if self.gpu else 1024
         a = torch.randn(n, n, device=self.device, generator=torch.Generator(self.device)).to(self.dtype)
         times = []
@@ -119,53 +143,15 @@ class Runtime:
 
 
 @functools.cache
-def _say_once(message: str) -> None:
-    logging.getLogger("vpet_fast").warning(message)
-
-
-@functools.cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     """One compiled function for all blocks, trials and stages, with a variant for each shape and tuner."""
     from torch._dynamo import config
 
     compiled = torch.compile(function, dynamic=False)
-    return config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)(compiled)
 
+    def call(*arguments: Any) -> Any:
+        dispatch.used().add("compile")
+        with config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
+            return compiled(*arguments)
 
-class GraphRunner:
-    """Runs a function of fixed-shape tensors; on a GPU, from its third call on, as one CUDA graph."""
-
-    WARM_UP = 2  # real calls, in which compilation and lazy allocation happen
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.stream = torch.cuda.Stream(runtime.device) if runtime.gpu else None
-        self.graph: torch.cuda.CUDAGraph | None = None
-        self.inputs: list[Tensor] = []
-        self.calls = 0
-
-    def __call__(self, function: Callable[..., None], *inputs: Tensor) -> None:
-        self.calls += 1
-        if self.stream is None:
-            function(*inputs)
-        elif self.calls <= self.WARM_UP:
-            with _aside(self.stream):
-                function(*inputs)
-        else:
-            if self.graph is None:
-                self.inputs, self.graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
-                with torch.cuda.graph(self.graph, stream=self.stream):
-                    function(*self.inputs)
-            for static, x in zip(self.inputs, inputs, strict=True):
-                static.copy_(x)
-            self.graph.replay()
-
-
-@contextlib.contextmanager
-def _aside(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Warm-up must run on the side stream that capture will use."""
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:  # also after running out of memory: queued work may still use tensors that are then freed
-        torch.cuda.current_stream().wait_stream(stream)
+    return call

@@ -9,5 +9,6 @@ _LIBRARIES = ("torch", "timm", "triton", "faiss-gpu", "faiss-cpu", "numpy", "pil
 
 
 def versions() -> dict[str, str]:
+    """The version of each that is installed, by name."""
     installed = {name: d.version for name in _LIBRARIES for d in importlib.metadata.distributions(name=name)}
     return {"vpet-fast": __version__, "python": platform.python_version()} | installed

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vpet_fast.encoders.architecture import Weights
 from vpet_kernels import noise
+from vpet_kernels.cpu.packed import Packed
 from vpet_kernels.dispatch import may_branch
 from vpet_kernels.linear import Linear, linear
-from vpet_kernels.packed import Packed
 
 DROPOUT = 0.1
 _DRAW = 2**22  # positions of a key's stream between draws

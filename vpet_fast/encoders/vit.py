@@ -12,9 +12,9 @@ from vpet_fast.encoders.architecture import ACTIVATIONS, ROPE, Backbone, ViTArch
 from vpet_fast.encoders.base import Encoder, FrozenPrefix
 from vpet_fast.encoders.block import Block
 from vpet_kernels.attention import attention, class_attention
+from vpet_kernels.cpu.mlp import frozen_mlp, is_fused
+from vpet_kernels.cpu.packed import Packed, pack
 from vpet_kernels.linear import Linear, linear, per_trial
-from vpet_kernels.mlp import frozen_mlp, is_fused
-from vpet_kernels.packed import Packed, pack
 
 if TYPE_CHECKING:
     from vpet_fast.tuners import Tuner
@@ -172,7 +172,8 @@ class FusedViT(Encoder):
     def _block(
         self, i: int, params: Weights, keys: Tensor | None = None, drop_path: Tensor | None = None
     ) -> Block:
-        packed = {name: p for name, p in self.packed[i].items() if f"{name}.weight" not in params}
+        layers = self.packed[i] if self.runtime.uses("onednn") else {}  # it may have failed since packing
+        packed = {name: p for name, p in layers.items() if f"{name}.weight" not in params}
         key, rate = (None if values is None else values[i] for values in (keys, drop_path))
         class_only = i == self.arch.depth - 1 and not self.arch.mean_pooled
         return Block(self.arch, self.blocks[i] | params, packed, key, rate, class_only)

@@ -30,18 +30,19 @@ def shuffled(count: int, batch: int, seed: Sequence[int], start: int = 0) -> Ite
 
 
 class BatchLoader:
-    """Rows of some arrays of one length, which may be memory-mapped, as device tensors.
+    """Reads rows of equally long arrays, which may be memory-mapped, into device tensors.
 
     GPU work is asynchronous, so the host gathers and a side stream copies the next batches during this one.
     """
 
-    def __init__(self, arrays: Sequence[np.ndarray], runtime: Runtime, reused: bool = True) -> None:
-        self.arrays, self.runtime, self.reused = arrays, runtime, reused
+    def __init__(self, arrays: Sequence[np.ndarray], runtime: Runtime, random_reads: int = 0) -> None:
+        """`random_reads` is the number of rows that will be read in random order; 0 for one pass in order."""
+        self.arrays, self.runtime, self.shuffled = arrays, runtime, random_reads > 0
         self.resident: list[Tensor] | None = None
         if runtime.gpu:
             self.stream = torch.cuda.Stream(runtime.device)
             self.reached: collections.deque[torch.cuda.Event] = collections.deque()
-            if reused and sum(array.nbytes for array in arrays) <= RESIDENT_SHARE * runtime.free_memory():
+            if worth_uploading(arrays, random_reads, runtime):
                 self.resident = [self._upload(array) for array in arrays]
 
     def _upload(self, array: np.ndarray) -> Tensor:
@@ -55,7 +56,7 @@ class BatchLoader:
         """The row numbers themselves, then those rows of each array."""
         host = [torch.from_numpy(rows)]
         for array in self.arrays if self.resident is None else ():
-            if self.reused:  # and so read in random order
+            if self.shuffled:
                 _prefetch(array, rows)
             host.append(_like(array, rows.shape + array.shape[1:], pin_memory=self.runtime.gpu))
             np.take(array, rows, axis=0, out=host[-1].numpy(), mode="clip")  # "raise" would copy twice
@@ -73,7 +74,14 @@ class BatchLoader:
         return batch + [array[batch[0]] for array in self.resident or ()]
 
 
+def worth_uploading(arrays: Sequence[np.ndarray], reads: int, runtime: Runtime) -> bool:
+    """True if the arrays fit on the device, and streaming `reads` rows would copy more than all of them."""
+    size = sum(array.nbytes for array in arrays)
+    return reads > len(arrays[0]) and size <= RESIDENT_SHARE * runtime.free_memory()
+
+
 def mapping_of(array: Any) -> mmap.mmap | None:
+    """The memory map that an array is a view of, if any."""
     while isinstance(array, np.ndarray):
         array = array.base
     return array if isinstance(array, mmap.mmap) else None

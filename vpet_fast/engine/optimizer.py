@@ -19,6 +19,8 @@ def schedule(steps: int, warmup: float) -> Tensor:
 
 
 class StackOptimizer:
+    """AdamW or SGD for a stack: one fused optimiser for each trial's slice of the trainables."""
+
     def __init__(self, params: Weights, trials: Sequence[Trial], kind: str, runtime: Runtime) -> None:
         device = runtime.device
         self.params = params
@@ -50,7 +52,7 @@ class StackOptimizer:
                 }
             self.optimizers.append(optimizer)
         for scaler in self.scalers:
-            scaler.scale(self.peak)  # likewise
+            scaler.scale(self.peak)  # makes the scale now, for the same reason
 
     def step(self, losses: Tensor, step: Tensor) -> None:
         """One update from [T] losses, at the rate of step number `step` ([1], on the device)."""

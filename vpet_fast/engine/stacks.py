@@ -11,12 +11,13 @@ from vpet_fast.engine.train import PrefixCache, Trainer, TrainingData, initial
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS
 
-WAITING_BYTES = 2**28  # of the trainables and optimiser states of the trials that take turns
-ROUND_FLOPS = 3e13  # of a step of them all, since progress and checkpoints wait for that
+# Limits on the trials that take turns on a CPU.
+WAITING_BYTES = 2**28  # for their trainables and optimiser states
+ROUND_FLOPS = 3e13  # for one step of them all, since progress reports and checkpoints wait for it
 
 
 def _at_once(encoder: Encoder, trial: Trial) -> bool:
-    """One trial keeps a CPU busy, unless it is a probe of cached features."""
+    """True if such trials are batched. One trial keeps a CPU busy, unless it probes cached features."""
     return encoder.runtime.gpu or (TUNERS[trial.peft].kind, trial.objective) == ("probe", "supervised")
 
 
@@ -39,21 +40,21 @@ def stack_depth(encoder: Encoder, trial: Trial, count: int, classes: int) -> int
 
 
 class RoundRobinTrainer:
-    """Trials that each take a step in turn, in the memory of one, and with the bits that each gives alone.
+    """Steps its trials in turn. That takes one trial's memory, and each gets the result it would alone.
 
     They share their views of the step's images, and the forward pass up to the first trainable.
     """
 
     def __init__(self, encoder: Encoder, trials: Sequence[Trial], data: TrainingData) -> None:
-        self.seen: PrefixCache = {}
-        self.trainers = [Trainer(encoder, [trial], data, self.seen) for trial in trials]
+        self.prefixes: PrefixCache = {}
+        self.trainers = [Trainer(encoder, [trial], data, self.prefixes) for trial in trials]
         self.done = 0
 
     def run(self) -> Iterator[int]:
         for trainer in self.trainers:
             trainer.done = self.done
         for _ in zip(*(trainer.run() for trainer in self.trainers), strict=True):
-            self.seen.clear()
+            self.prefixes.clear()
             self.done += 1
             yield self.done
 
@@ -68,5 +69,5 @@ Stack = Trainer | RoundRobinTrainer
 
 
 def stack(encoder: Encoder, trials: Sequence[Trial], data: TrainingData) -> Stack:
-    """Of trials with one `stack_key`."""
+    """A batched trainer on a GPU, or a round-robin one on a CPU. The trials must share a `stack_key`."""
     return (Trainer if _at_once(encoder, trials[0]) else RoundRobinTrainer)(encoder, trials, data)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vpet_fast.config import Trial
 from vpet_fast.data.augment import augment
-from vpet_fast.devices.runtime import GraphRunner
+from vpet_fast.devices.graphs import GraphRunner
 from vpet_fast.encoders import Encoder, FrozenPrefix
 from vpet_fast.engine.loader import BatchLoader, shuffled
 from vpet_fast.engine.optimizer import StackOptimizer
@@ -22,17 +22,15 @@ from vpet_kernels import noise
 # Compiling takes tens of seconds, so short runs do without, and rely on the CUDA graph alone.
 WORTH_COMPILING = 1e15  # FLOPs of a stack's training
 WORTH_FUSING = 1e14  # the same on a CPU, where compiling takes 10 s the first time
-LONG_RUN = 2000  # steps, from which the augmentation is compiled too
-KEY_STEPS = 256  # whose random keys are drawn at once
+LONG_RUN = 2000  # from this many steps on, the augmentation is compiled too
+KEY_STEPS = 256  # the random keys of this many steps are drawn at once
 
-
-PrefixCache = dict[
-    tuple[str, int, str], FrozenPrefix
-]  # a step's views so far, by name, seed and augmentation
+# The views that this step has already made, by name, seed and augmentation.
+PrefixCache = dict[tuple[str, int, str], FrozenPrefix]
 
 
 class TrainingData(NamedTuple):
-    """Inputs are uint8 [N, 3, S, S] pixels, or for a probe [N, D] frozen features."""
+    """What a stack trains on. Inputs are uint8 [N, 3, S, S] pixels, or for a probe [N, D] features."""
 
     labeled: np.ndarray
     targets: np.ndarray  # [N] labels or [N, C] probabilities
@@ -41,7 +39,7 @@ class TrainingData(NamedTuple):
 
 
 def stack_key(trial: Trial) -> tuple[object, ...]:
-    """Equal for trials that can share a stack."""
+    """A value that is equal for trials that can share a stack."""
     views = tuple((view.source, view.grad) for view in OBJECTIVES[trial.objective].views(trial).values())
     return replace(trial, lr=0.0, rank=None, drop_path=0.0, augment="", seed=0), views
 
@@ -69,15 +67,16 @@ def _corner(padded: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class Trainer:
-    """Every random draw depends on a trial's seed and the step, never on its place in the stack.
+    """Trains a stack of trials at once, with a leading axis T on every trainable and activation.
 
-    Trials of one seed therefore see the same images, and each distinct view is augmented once.
+    Every random draw depends on a trial's seed and the step, never on its place in the stack. Trials of one
+    seed therefore see the same images, and each distinct view is augmented once.
     """
 
     def __init__(
         self, encoder: Encoder, trials: Sequence[Trial], data: TrainingData, shared: PrefixCache | None = None
     ) -> None:
-        """`shared` is for trainers that keep in step; their owner clears it after each."""
+        """Trainers that keep in step can reuse each other's views in `shared`, if it is cleared each step."""
         assert len({stack_key(trial) for trial in trials}) == 1
         self.encoder, self.runtime, self.trials = encoder, encoder.runtime, trials
         self.tuner, self.objective = TUNERS[trials[0].peft], OBJECTIVES[trials[0].objective]
@@ -101,12 +100,13 @@ class Trainer:
         self.seed_of = torch.tensor([self.seeds.index(trial.seed) for trial in trials], device=device)
         rates = torch.outer(torch.linspace(0, 1, arch.depth), torch.tensor([t.drop_path for t in trials]))
         self.drop_path = rates.to(device) if rates.any() else None
-        self.loaders = {"labeled": BatchLoader([data.labeled, data.targets], self.runtime)}
-        if data.unlabeled is not None:
-            self.loaders["unlabeled"] = BatchLoader([data.unlabeled], self.runtime)
         steps = trials[0].steps
+        reads = steps * trials[0].batch * len(self.seeds)
+        self.loaders = {"labeled": BatchLoader([data.labeled, data.targets], self.runtime, reads)}
+        if data.unlabeled is not None:
+            self.loaders["unlabeled"] = BatchLoader([data.unlabeled], self.runtime, reads)
         flops = 2 * arch.flops * len(trials) * trials[0].batch * steps
-        self.compiled = self.runtime.compiled and flops >= WORTH_COMPILING
+        self.compiled = self.runtime.uses("compile") and flops >= WORTH_COMPILING
         if flops >= WORTH_FUSING and self.tuner.kind == "peft" and self.runtime.fuses:
             self.encoder = encoder.with_compiled_backward()
         self.augment: Callable[..., Tensor] = (
@@ -139,7 +139,7 @@ class Trainer:
         return torch.cat([noise.bits(keys[..., 0], len(self.views[0])), keys[..., 1:]], -1).mT.contiguous()
 
     def _inputs(self, images: dict[str, Tensor], keys: dict[str, Tensor], seen: PrefixCache) -> FrozenPrefix:
-        """Some views' [seeds, B, ...] inputs -> the [T, views x B, ...] openings of their augmentations."""
+        """Augments views' [seeds, B, ...] inputs, and returns their [T, views x B, ...] frozen prefix."""
         parts = []
         for t, (trial, views) in enumerate(zip(self.trials, self.views, strict=True)):
             for name in images:
@@ -212,7 +212,7 @@ class Trainer:
         }
 
     def load(self, t: int, arrays: dict[str, np.ndarray]) -> None:
-        """Puts back any part of what `save` gave."""
+        """Restores any of the arrays that `save` returned into trial t."""
         memory = self._memory(t)
         for name, array in arrays.items():
             memory[name].copy_(torch.tensor(array))

@@ -49,6 +49,7 @@ class PseudoLabels(Job):
                 entry.append("label", label.numpy())
                 entry.append("agreement", (logits.argmax(-1) == label).float().mean(0).numpy())
                 entry.append("confidence", mean.gather(1, label[:, None])[:, 0].numpy())
+            entry.meta["paths"] = context.paths_used()
 
 
 @dataclass(frozen=True, eq=False)

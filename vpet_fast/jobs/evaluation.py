@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vpet_fast import validators
-from vpet_fast.devices import Runtime
+from vpet_fast.devices import Runtime, memory
 from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.inputs import Inputs, Pixels
@@ -29,7 +29,7 @@ class Outputs(Job):
 
     @property
     def group(self) -> Hashable:
-        return self.model.backbone.digest
+        return self.model.backbone.digest, self.model.precision, self.model.engine
 
     @property
     def flops(self) -> float:
@@ -51,11 +51,12 @@ class Outputs(Job):
                 if self.features:
                     entry.append("features", features)
                 context.report(self.digest, (done := done + len(logits)) / len(inputs))
+            entry.meta["paths"] = context.paths_used()
 
 
 @dataclass(frozen=True, eq=False)
 class Scores(Job):
-    """The seven validators in its meta; NaN for a trial that diverged."""
+    """The seven validators' scores, in the entry's meta. They are NaN for a trial that diverged."""
 
     kind = "scores"
     version = 2
@@ -64,7 +65,13 @@ class Scores(Job):
     @property
     def group(self) -> Hashable:
         model = self.outputs.model
-        return self.outputs.inputs.digest, model.backbone.arch.width, model.classes, model.trial.seed
+        return (
+            self.outputs.inputs.digest,
+            model.backbone.arch.width,
+            model.classes,
+            model.trial.seed,
+            model.engine,
+        )
 
     @property
     def host_seconds(self) -> float:
@@ -72,18 +79,27 @@ class Scores(Job):
 
     @classmethod
     def run_all(cls, jobs: Sequence["Scores"], context: JobContext) -> None:
-        model, device = jobs[0].outputs.model, Runtime.on(context.device).device
-        size = max(
-            1, _SCORED_VALUES // (jobs[0].outputs.inputs.count * (model.backbone.arch.width + model.classes))
-        )
-        for batch in (jobs[start : start + size] for start in range(0, len(jobs), size)):
-            arrays = [context.read(job.outputs, "").arrays for job in batch]
-            features, logits = (
-                torch.from_numpy(np.stack([each[name] for each in arrays])).to(device)
-                for name in ("features", "logits")
-            )
-            scores = validators.score(features, logits, seed=model.trial.seed)
-            for t, job in enumerate(batch):
-                with context.cache.write(job.kind, job.digest) as entry:
-                    entry.meta = {name: values[t].item() for name, values in scores.items()}
-                context.finished(job)
+        model, count = jobs[0].outputs.model, jobs[0].outputs.inputs.count
+        size = max(1, _SCORED_VALUES // (count * (model.backbone.arch.width + model.classes)))
+
+        def score_missing(size: int) -> None:
+            waiting = context.missing(jobs)
+            for start in range(0, len(waiting), size):
+                _score_together(waiting[start : start + size], context)
+
+        what = f"scoring {count:,} validation images"
+        memory.halving(score_missing, min(size, len(jobs)), what, "free some, or lower max_validation")
+
+
+def _score_together(jobs: Sequence[Scores], context: JobContext) -> None:
+    arrays, device = [context.read(job.outputs, "").arrays for job in jobs], Runtime.on(context.device).device
+    features, logits = (
+        torch.from_numpy(np.stack([each[name] for each in arrays])).to(device)
+        for name in ("features", "logits")
+    )
+    scores = validators.score(features, logits, seed=jobs[0].outputs.model.trial.seed)
+    paths = context.paths_used()
+    for t, job in enumerate(jobs):
+        with context.cache.write(job.kind, job.digest) as entry:
+            entry.meta = {name: values[t].item() for name, values in scores.items()} | {"paths": paths}
+        context.finished(job)

@@ -56,6 +56,7 @@ class Features(Job):
     backbone: BackboneRef
     precision: str
     pixels: Pixels
+    engine: str | None = None  # "plain", or None for every fast path that works
 
     @property
     def count(self) -> int:
@@ -63,7 +64,7 @@ class Features(Job):
 
     @property
     def group(self) -> Hashable:
-        return self.backbone.digest
+        return self.backbone.digest, self.precision, self.engine
 
     @property
     def flops(self) -> float:
@@ -71,12 +72,14 @@ class Features(Job):
 
     def run(self, context: JobContext) -> None:
         pixels, done = context.read(self.pixels, "inputs").arrays["inputs"], 0
-        model = InferenceModel(context.encoder(self.backbone, self.precision), TUNERS["linear"], {})
+        encoder = context.encoder(self.backbone, self.precision, self.engine)
+        model = InferenceModel(encoder, TUNERS["linear"], {})
         with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("inputs", (len(pixels), self.backbone.arch.width), np.float16)
             for features, _ in model.stream(pixels):
                 entry.append("inputs", features)
                 context.report(self.digest, (done := done + len(features)) / len(pixels))
+            entry.meta["paths"] = context.paths_used()
 
 
 Inputs = Pixels | Features

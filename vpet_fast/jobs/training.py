@@ -1,6 +1,5 @@
 """The job that trains one trial, and how such jobs are stacked, checkpointed and resumed."""
 
-import gc
 import os
 import time
 from collections.abc import Hashable, Sequence
@@ -12,15 +11,16 @@ import numpy as np
 import torch
 
 from vpet_fast.config import Trial, digest
-from vpet_fast.encoders import BackboneRef, block
+from vpet_fast.devices import memory
+from vpet_fast.encoders import BackboneRef, Encoder, block
 from vpet_fast.engine import InferenceModel, Stack, TrainingData, stack, stack_depth, stack_key
-from vpet_fast.errors import VPetError
 from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.fingerprint import fingerprint
 from vpet_fast.jobs.inputs import Pixels
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS, Weights
+from vpet_kernels import dispatch
 
 CHECKPOINT = "checkpoint"  # the one kind of entry that is rewritten; its key is its trial's
 
@@ -56,6 +56,7 @@ class Train(Job):
     targets: Labels | Job  # a job with the array "targets"
     unlabeled: Pixels | None = None
     start: "tuple[Train, ...] | None" = None  # whose trainables it starts from; a later one's prevail
+    engine: str | None = None  # "plain", or None for every fast path that works
 
     def _fields(self) -> dict[str, Any]:
         code = fingerprint(TUNERS[self.trial.peft]), fingerprint(OBJECTIVES[self.trial.objective])
@@ -63,9 +64,8 @@ class Train(Job):
 
     @property
     def group(self) -> Hashable:
-        return digest(self.backbone, self.precision, self.inputs, self.targets, self.unlabeled), stack_key(
-            self.trial
-        )
+        shared = self.backbone, self.precision, self.engine, self.inputs, self.targets, self.unlabeled
+        return digest(*shared), stack_key(self.trial)
 
     @property
     def flops(self) -> float:
@@ -81,14 +81,18 @@ class Train(Job):
         """This job with `models` added to those whose trainables it starts from."""
         return replace(self, start=(*(self.start or ()), *models) or None)
 
+    def encoder(self, context: JobContext) -> Encoder:
+        """Its frozen backbone on the context's device."""
+        return context.encoder(self.backbone, self.precision, self.engine)
+
     def params(self, context: JobContext) -> Weights:
+        """Its trained weights."""
         arrays = context.read(self, "param/").arrays
         return {name.removeprefix("param/"): torch.tensor(array) for name, array in arrays.items()}
 
     def model(self, context: JobContext) -> InferenceModel:
-        return InferenceModel(
-            context.encoder(self.backbone, self.precision), TUNERS[self.trial.peft], self.params(context)
-        )
+        """The trained model, ready for inference."""
+        return InferenceModel(self.encoder(context), TUNERS[self.trial.peft], self.params(context))
 
     @classmethod
     def run_all(cls, jobs: Sequence["Train"], context: JobContext) -> None:
@@ -106,22 +110,20 @@ class Train(Job):
             first.classes,
             array(first.unlabeled, "inputs") if first.unlabeled else None,
         )
-        encoder = context.encoder(first.backbone, first.precision)
+        encoder = first.encoder(context)
         largest = max((job.trial for job in jobs), key=lambda trial: trial.rank or 0)
         depth = stack_depth(encoder, largest, len(jobs), first.classes)
+        what = f"{first.backbone.name} with {first.trial.peft} at batch {first.trial.batch}"
+
+        def train_some(depth: int) -> list[Train]:
+            return _train_stack(waiting[:depth], data, context)
+
         while waiting := context.missing(waiting):
-            try:
-                done = _train_stack(waiting[:depth], data, context)
-                waiting = [job for job in waiting if job not in done]
-            except torch.OutOfMemoryError as error:
-                if depth == 1:
-                    raise VPetError(
-                        f"{first.backbone.name} with {first.trial.peft} does not fit the device's memory at "
-                        f"batch {first.trial.batch}: free some, or lower the batch or the image size"
-                    ) from error
-                depth //= 2
+            advice = "free some, or lower the batch or the image size"
+            done, depth = memory.halving(train_some, min(depth, len(waiting)), what, advice)
+            waiting = [job for job in waiting if job not in done]
             if encoder.runtime.gpu:
-                gc.collect()  # the last stack's graph and its memory
+                memory.release()  # the last stack's graph and its memory
 
 
 def _begin(jobs: Sequence[Train], data: TrainingData, context: JobContext) -> tuple[list[Train], Stack]:
@@ -129,10 +131,11 @@ def _begin(jobs: Sequence[Train], data: TrainingData, context: JobContext) -> tu
     saved = {job: context.cache.read(CHECKPOINT, job.digest, "") for job in jobs}
     reached = {job: entry.meta["done"] if entry else 0 for job, entry in saved.items()}
     first, alike = jobs[0], [job for job in jobs if reached[job] == reached[jobs[0]]]
-    trainer = stack(context.encoder(first.backbone, first.precision), [job.trial for job in alike], data)
+    trainer = stack(first.encoder(context), [job.trial for job in alike], data)
     trainer.done = reached[first]
     for t, job in enumerate(alike):
         checkpoint = saved[job]
+        dispatch.used().update(checkpoint.meta.get("paths", ()) if checkpoint else ())
         for entry in [checkpoint] if checkpoint else [context.read(s, "param/") for s in job.start or ()]:
             trainer.load(t, entry.arrays)
     return alike, trainer
@@ -143,9 +146,9 @@ def _train_stack(waiting: Sequence[Train], data: TrainingData, context: JobConte
     jobs, trainer = _begin(waiting, data, context)
     cache, first = context.cache, jobs[0]
 
-    def store(kind: str, t: int) -> None:
+    def store(kind: str, t: int, paths: list[str]) -> None:
         with cache.write(kind, jobs[t].digest, replace=kind == CHECKPOINT) as entry:
-            entry.meta["done"] = trainer.done
+            entry.meta = {"done": trainer.done, "paths": paths}
             for name, array in trainer.save(t, resumable=kind == CHECKPOINT).items():
                 entry.add(name, array)
 
@@ -158,10 +161,11 @@ def _train_stack(waiting: Sequence[Train], data: TrainingData, context: JobConte
                 context.report(job.digest, (done - 1) / first.trial.steps)
         if now - stored > interval and done < first.trial.steps:
             for t in range(len(jobs)):
-                store(CHECKPOINT, t)
+                store(CHECKPOINT, t, context.paths_used())
             stored = time.monotonic()
+    paths = context.paths_used()
     for t, job in enumerate(jobs):
-        store(job.kind, t)
+        store(job.kind, t, paths)
         cache.remove(CHECKPOINT, job.digest)
         context.finished(job)
     return jobs

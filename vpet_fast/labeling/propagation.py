@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_fast.devices import faiss_index
+from vpet_fast.devices.neighbours import neighbours
 
-EXACT_SEARCH = 100_000  # images; beyond that, an inverted index
 _ROWS = 2**14
 _VALUES = 2**26  # scores in memory at once
 
@@ -51,30 +50,6 @@ def embed(features: Sequence[np.ndarray], classes: int, device: torch.device) ->
             part[i * _ROWS : (i + 1) * _ROWS] = F.normalize((x - mean) @ project).cpu().numpy()
     points /= math.sqrt(len(features))
     return points
-
-
-def neighbours(points: np.ndarray, k: int, device: torch.device) -> Tensor:
-    """[N, k] rows nearest to each by inner product, itself aside; -1 where the index found too few."""
-    import faiss
-
-    count, width = points.shape
-    lists = int(math.sqrt(count))
-    index = faiss.index_factory(
-        width, "Flat" if count <= EXACT_SEARCH else f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT
-    )
-    if count > EXACT_SEARCH:
-        faiss.extract_index_ivf(index).nprobe = 16
-    index = faiss_index.place(index, device)
-    index.train(points[np.random.default_rng(0).permutation(count)[: 64 * lists]].astype(np.float32))
-    starts = range(0, count, _ROWS)
-    for start in starts:
-        index.add(points[start : start + _ROWS].astype(np.float32))
-    found = torch.tensor(
-        np.concatenate([index.search(points[s : s + _ROWS].astype(np.float32), k + 1)[1] for s in starts])
-    )
-    # Among copies an image need not come first, or at all: move it to the end, and cut that off.
-    order = (found == torch.arange(count)[:, None]).byte().argsort(dim=1, stable=True)
-    return found.gather(1, order[:, :k]).to(device)
 
 
 def smooth(

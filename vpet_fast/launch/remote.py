@@ -1,6 +1,7 @@
 """What the process pool and Slurm share: how tasks reach another process, and what comes back."""
 
 import functools
+import logging
 import pickle
 import signal
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from vpet_fast.cache import Cache
+from vpet_fast.devices.selection import say_once
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
 from vpet_fast.labeling.ensemble import RULES
@@ -18,10 +20,11 @@ from vpet_fast.launch.local import Launcher, Report, Task
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS
 
-ATTEMPTS = 3  # at a task whose process dies
+ATTEMPTS = 3  # a task is tried this often if its process dies
 _REGISTRIES: tuple[dict[str, Any], ...] = (TUNERS, OBJECTIVES, RULES)
 
-News = tuple[str, float, bool]  # a job's digest, the share done, and whether its entry is written
+# A warning for the user; or a job's digest, the share done, and whether its entry is written.
+News = str | tuple[str, float, bool]
 in_worker = False
 
 
@@ -66,7 +69,10 @@ class RemoteLauncher(Launcher):
         """Ends all that runs elsewhere."""
         raise NotImplementedError
 
-    def _hear(self, key: str, share: float, written: bool) -> None:
+    def _hear(self, news: News) -> None:
+        if isinstance(news, str):
+            return say_once(news)  # many workers may find the same fault
+        key, share, written = news
         if written:
             self.context.computed.add(key)
         self.context.report(key, share)
@@ -94,12 +100,28 @@ def work(setup: bytes, device: str, task: Task, tell: Callable[[News], None]) ->
     context = _worker(setup, device)
     context.computed.clear()
     context.report = lambda key, share: tell((key, share, key in context.computed))
-    context.run(task)
+    logger, relay = logging.getLogger("vpet_fast"), _Relay(tell)
+    logger.addHandler(relay)
+    try:
+        context.run(task)
+    finally:
+        logger.removeHandler(relay)
+
+
+class _Relay(logging.Handler):
+    """Sends a worker's warnings to the parent, since nobody reads a Slurm job's log while it succeeds."""
+
+    def __init__(self, tell: Callable[[News], None]) -> None:
+        super().__init__(logging.WARNING)
+        self.tell = tell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.tell(record.getMessage()[:500])  # short enough for a pipe to write it atomically
 
 
 @functools.cache
 def _worker(setup: bytes, device: str) -> JobContext:
-    """One for the life of the process, so that loaded backbones and compiled code serve every task."""
+    """A context for the life of the process, so that loaded backbones and compiled code serve every task."""
     global in_worker
     in_worker = True
     try:

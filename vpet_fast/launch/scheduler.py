@@ -17,6 +17,8 @@ EFFICIENCY = {"cpu": 0.75, "cuda": 0.5}  # of the measured product rate; only th
 
 
 class Stage(NamedTuple):
+    """Jobs that must all finish before a procedure goes on, and the title of their progress bar."""
+
     title: str
     jobs: Sequence[Job]
 
@@ -27,7 +29,7 @@ ResultLookup = Callable[[Job], CacheEntry | None]
 
 
 def together(procedures: Sequence[Stages[T]]) -> Stages[list[T]]:
-    """Advances several in step, so that their jobs are shared, stacked and spread over workers."""
+    """Advances procedures in step, so that their jobs are shared, stacked and spread over workers."""
     results: dict[int, T] = {}
     while len(results) < len(procedures):
         stages = []
@@ -45,18 +47,31 @@ def together(procedures: Sequence[Stages[T]]) -> Stages[list[T]]:
 
 
 class Scheduler:
+    """Finds the jobs that a procedure needs and the cache lacks, and plans or launches them."""
+
     def __init__(self, launcher: Launcher, progress: bool = True) -> None:
         self.launcher, self.context, self.progress = launcher, launcher.context, progress
         self.cached: set[str] = set()
         self.seconds: dict[str, float] = defaultdict(float)
         self._rate = 0.0
+        self._asked: list[Job] = []
 
     @property
     def counts(self) -> dict[str, int]:
         return {"computed": len(self.context.computed), "cached": len(self.cached - self.context.computed)}
 
+    def paths(self) -> list[str]:
+        """The fast paths that made the results of `run`, in whichever process or earlier sweep that was."""
+        jobs, waiting = {}, list(self._asked)
+        while waiting:
+            if (job := waiting.pop()).digest not in jobs:
+                jobs[job.digest] = job
+                waiting += job.needs
+        entries = filter(None, map(self.context.peek, jobs.values()))
+        return sorted({path for entry in entries for path in entry.meta.get("paths", ())})
+
     def estimate(self, job: Job) -> float:
-        """Its seconds on one device."""
+        """The job's seconds on one device."""
         if job.flops and not self._rate:
             self._rate = self.launcher.product_rate() * EFFICIENCY[self.launcher.runtime.device.type]
         return job.host_seconds + (job.flops and job.flops / self._rate)
@@ -108,6 +123,7 @@ class Scheduler:
         }
 
     def run(self, procedure: Callable[[ResultLookup], Stages[T]]) -> T:
+        """Runs the procedure's stages in turn, and returns its result."""
         known: set[str] = set()
         stages = procedure(self.context.read)
         while True:
@@ -116,6 +132,7 @@ class Scheduler:
             except StopIteration as stop:
                 return stop.value
             start = time.perf_counter()
+            self._asked += jobs
             if waves := self._missing(jobs, known, self.cached):
                 self._launch(title, waves)
             self.seconds[title] += time.perf_counter() - start
@@ -138,7 +155,7 @@ class Scheduler:
         self.cached.update(cost)  # those that this sweep did not compute, another did
 
     def _tasks(self, jobs: list[Job], cost: dict[str, float]) -> list[list[Job]]:
-        """The groups, cut so that none is more than one worker's share; the longest first."""
+        """Groups the jobs into tasks of at most one worker's share, the longest first."""
         groups: dict[Hashable, list[Job]] = defaultdict(list)
         for job in jobs:
             groups[job.kind, job.group].append(job)

@@ -30,7 +30,7 @@ GPU_DEFAULTS = {"gres": "gpu:1", "cpus-per-task": "8", "mem": "32G"}
 # sbatch refuses, or adds up, a default and another way to ask for the same thing.
 _RIVALS = {"gres": "gpus", "cpus-per-task": "cpus-per-", "mem": "mem-per-", "requeue": "no-requeue"}
 _RESERVED = ("array", "output", "error", "signal", "nodes", "ntasks", "ntasks-per-node", "wait")
-REQUEUES = 100  # of one Slurm job, at its time limit
+REQUEUES = 100  # how often one Slurm job may be requeued at its time limit
 ASSUMED_RATE = {"cuda": 1e14, "cpu": 1e11}  # FLOP/s, for plans and progress bars: no node is at hand
 
 
@@ -60,6 +60,8 @@ def parse_options(text: str, gpu: bool) -> dict[str, Any]:
 
 
 class _Nodes(Runtime):
+    """Stands in for the nodes' devices in a plan, since the submit host may have none like them."""
+
     @property
     def description(self) -> str:
         return f"Slurm {'GPU' if self.gpu else 'CPU'} nodes, {self.precision}"
@@ -78,7 +80,7 @@ class _Share:
     news: Path
 
     def __call__(self) -> str | None:
-        """The message of a VPetError, if one ends it."""
+        """Runs the tasks. Returns the message of the error that stopped them, if one did."""
         try:
             with self.news.open("a", buffering=1) as file:
                 for task in self.tasks:
@@ -95,6 +97,8 @@ class _Share:
 
 
 class SlurmLauncher(RemoteLauncher):
+    """Submits each wave of tasks as one job array, and resubmits the jobs that end without a result."""
+
     def __init__(self, cache: Cache, devices: Sequence[str], options: str) -> None:
         if list(devices) not in ([], ["cuda"], ["cpu"]):
             raise VPetError("Slurm chooses the GPUs: leave the devices out, or give cpu for CPU nodes")
@@ -102,11 +106,11 @@ class SlurmLauncher(RemoteLauncher):
         self._options = parse_options(options, gpu)
         super().__init__(cache, "cpu", threads=None)
         # The precision is part of every key, so it must not depend on this host or on the node a job gets.
-        self.runtime = _Nodes(torch.device("cuda" if gpu else "cpu"), "bf16" if gpu else "fp32", gpu)
+        self.runtime = _Nodes(torch.device("cuda" if gpu else "cpu"), "bf16" if gpu else "fp32")
         self.slots = int(self._options.pop("jobs"))
         self._queued: dict[Any, _Share] = {}  # by submitit's job
-        self._folder: Path | None = None  # of their files
-        self._heard: dict[Path, int] = {}  # bytes of each news file
+        self._folder: Path | None = None  # holds their pickles, logs and news files
+        self._heard: dict[Path, int] = {}  # the bytes already read of each news file
 
     def _run(self, tasks: Sequence[Task]) -> None:
         root, device = self.context.cache.root / "slurm", self.runtime.device.type
@@ -155,7 +159,7 @@ class SlurmLauncher(RemoteLauncher):
             raise VPetError(f"sbatch refused the job: {' '.join(str(error).split())}") from error
 
     def _wait(self) -> dict[Any, _Share]:
-        """Until the queue is empty. Returns the jobs that left it without a result."""
+        """Waits until the queue is empty. Returns the jobs that left it without a result."""
         lost, start = {}, time.monotonic()
         asked = start
         while self._queued:
@@ -189,7 +193,7 @@ class SlurmLauncher(RemoteLauncher):
             # NFS shows zeros for bytes that are still on their way.
             while (line := file.readline()).endswith(b"\n") and b"\0" not in line:
                 self._heard[news] = file.tell()
-                self._hear(*json.loads(line))
+                self._hear(json.loads(line))
 
     def _stop(self) -> None:
         if self._queued:

@@ -1,6 +1,7 @@
 """One long-lived worker process a device."""
 
 import collections
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -8,7 +9,7 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
@@ -27,6 +28,8 @@ _news: Connection  # in a worker: the pipe to its parent
 
 
 class WorkerPool(RemoteLauncher):
+    """Hands each task to the next free worker, and retries it if that worker dies."""
+
     def __init__(self, cache: Cache, devices: Sequence[str]) -> None:
         runtimes = [Runtime.on(device) for device in devices]
         if len({runtime.gpu for runtime in runtimes}) > 1:
@@ -34,16 +37,15 @@ class WorkerPool(RemoteLauncher):
         # A CPU's sums depend on the number of threads, so there each worker gets as many as a lone process.
         threads = max(1, torch.get_num_threads() // (len(devices) if runtimes[0].gpu else 1))
         super().__init__(cache, devices[0], threads)
-        self.runtime = min(
-            runtimes, key=lambda runtime: runtime.precision == "bf16"
-        )  # the oldest GPU decides
+        # The oldest GPU decides the precision.
+        self.runtime = min(runtimes, key=lambda runtime: runtime.precision == "bf16")
         self.slots = len(devices)
         # Messages this short are written atomically, so workers share the pipe and may die at any moment.
         self._news, sender = _SPAWN.Pipe(duplex=False)
         self._slots = [_Slot(device, sender) for device in devices]
 
     def product_rate(self) -> float:
-        """On a GPU, measured by a worker: this process would keep a CUDA context for it."""
+        """A worker measures a GPU's rate, because this process would keep a CUDA context afterwards."""
         if not self.runtime.gpu:
             return super().product_rate()
         slot = self._slots[0]
@@ -63,7 +65,7 @@ class WorkerPool(RemoteLauncher):
                     running[slot.submit(_work, self.setup, slot.device, task)] = slot, task, attempt
             done, _ = futures.wait(running, 0.1, futures.FIRST_COMPLETED)
             while self._news.poll():
-                self._hear(*self._news.recv())
+                self._hear(self._news.recv())
             for future in done:
                 slot, task, attempt = running.pop(future)
                 try:
@@ -82,7 +84,7 @@ class WorkerPool(RemoteLauncher):
 
 
 class _Slot:
-    """A process pool of one, started by its first call. A death breaks a whole pool, hence one a device."""
+    """One device's worker, started at first use. It has a pool to itself, since a death breaks a pool."""
 
     def __init__(self, device: str, news: Connection) -> None:
         self.device, self.news = device, news
@@ -98,19 +100,18 @@ class _Slot:
         self.executor = futures.ProcessPoolExecutor(1, _SPAWN, _start, (self.news,))
         others, main, policy = multiprocessing.active_children(), sys.modules["__main__"], "OMP_WAIT_POLICY"
         added = policy not in os.environ
-        # The child inherits a deafness to Ctrl-C, which this process handles; threads that sleep rather than
-        # spin on shared cores; and an empty __main__, so that it does not run the user's script again.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        # The child's threads must sleep rather than spin on shared cores, and an empty __main__ stops it from
+        # running the user's script again.
         os.environ.setdefault(policy, "PASSIVE")
         sys.modules["__main__"] = types.ModuleType("__main__")
         try:
-            return self.executor.submit(function, *arguments)
+            with _ctrl_c_blocked():
+                return self.executor.submit(function, *arguments)
         finally:
             self.processes = set(multiprocessing.active_children()).difference(others)
             sys.modules["__main__"] = main
             if added:
                 del os.environ[policy]
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def stop(self) -> str:
         """Kills the worker, and says how it ended."""
@@ -125,8 +126,22 @@ class _Slot:
         )
 
 
+@contextlib.contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A child started meanwhile never sees Ctrl-C, which its parent handles. Windows has no signal masks."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _start(news: Connection) -> None:
     global _news
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # for Windows, where no mask is inherited
     _news = news
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

@@ -1,22 +1,25 @@
-"""k-means of a stack of trials: greedy k-means++ centres in one batch, then FAISS's Lloyd iterations."""
+"""k-means of a stack of trials: greedy k-means++ centres in one batch, then Lloyd's iterations."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vpet_fast.devices import faiss_index
 from vpet_fast.errors import VPetError
-from vpet_kernels import noise
+from vpet_kernels import dispatch, noise
 
 _CENTRES_A_PASS, _POOL_A_CENTRE = 32, 8
+_ITERATIONS = 300
+
+# [N, D] points and the [k] rows to start from -> the inertia and [N] labels
+Lloyd = Callable[[Tensor, Tensor], tuple[float, Tensor]]
 
 
 def cluster(features: Tensor, k: int, seed: int) -> Tensor:
     """[T, N, D] -> [T, N] int64 labels in [0, k). A trial's labels do not depend on the other trials."""
-    import faiss
-
     if features.ndim != 3 or 0 in features.shape:
         raise VPetError(f"k-means needs features of shape [trials, rows, width], not {list(features.shape)}")
     _, rows, width = features.shape
@@ -29,25 +32,51 @@ def cluster(features: Tensor, k: int, seed: int) -> Tensor:
     restarts, tolerance = min(5, 1 + 50_000_000 // work), min(5e-4, 1e-13 * work)
     grid, norms = _quantise(features)
     keys = noise.bits(torch.tensor(seed % 2**32), restarts)
-    starts = torch.stack([_seed(grid, norms, k, key) for key in keys], 1).cpu().numpy()  # [T, restarts, k]
+    starts = torch.stack([_seed(grid, norms, k, key) for key in keys], 1)  # [T, restarts, k]
     del grid
 
-    index = faiss_index.place(faiss.IndexFlatL2(width), features.device)
+    if faiss_index.usable(features.device):
+        lloyd, device = _with_faiss(width, features.device, tolerance), torch.device("cpu")  # it reads NumPy
+    else:
+        lloyd, device = partial(_with_torch, tolerance=tolerance), features.device
+    labels = []
+    for points, options in zip(features, starts.to(device), strict=True):
+        x = _standardise(points).to(device)
+        labels.append(min((lloyd(x, start) for start in options), key=lambda result: result[0])[1])
+    return torch.stack(labels).to(features.device)
 
-    def descend(x: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:  # -> inertia, labels
-        lloyd = faiss.Clustering(width, k)
-        lloyd.niter, lloyd.early_stop_threshold = 300, tolerance
-        lloyd.min_points_per_centroid, lloyd.max_points_per_centroid = 1, rows  # no warning, no subsample
-        faiss.copy_array_to_vector(x[start].ravel(), lloyd.centroids)
+
+def _with_faiss(width: int, device: torch.device, tolerance: float) -> Lloyd:
+    """Lloyd's iterations on one FAISS index, which every call reuses."""
+    import faiss
+
+    index = faiss_index.place(faiss.IndexFlatL2(width), device)
+
+    def descend(points: Tensor, start: Tensor) -> tuple[float, Tensor]:
+        x, lloyd = points.numpy(), faiss.Clustering(width, len(start))
+        lloyd.niter, lloyd.early_stop_threshold = _ITERATIONS, tolerance
+        lloyd.min_points_per_centroid, lloyd.max_points_per_centroid = 1, len(x)  # no warning, no subsample
+        faiss.copy_array_to_vector(x[start.numpy()].ravel(), lloyd.centroids)
         lloyd.train(x, index)  # leaves the final centres, and no others, in the index
         distances, nearest = index.search(x, 1)
-        return distances.sum(), nearest[:, 0]
+        return distances.sum(), torch.from_numpy(nearest[:, 0])
 
-    labels = []
-    for points, options in zip(features, starts, strict=True):
-        x = _standardise(points).cpu().numpy()
-        labels.append(min((descend(x, start) for start in options), key=lambda result: result[0])[1])
-    return torch.from_numpy(np.stack(labels)).to(features.device)
+    return descend
+
+
+def _with_torch(x: Tensor, start: Tensor, tolerance: float) -> tuple[float, Tensor]:
+    """Lloyd's iterations in plain PyTorch. An empty cluster keeps its centre."""
+    centres, norms, inertia = x[start], x.square().sum(1), math.inf
+    for _ in range(_ITERATIONS):
+        distances, labels = torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).min(1)
+        before, inertia = inertia, (distances + norms).clamp_(min=0).sum(dtype=torch.float64).item()
+        if inertia >= before * (1 - tolerance):
+            break
+        # A product adds in a fixed order, which `index_add` on a GPU does not.
+        members = x.new_zeros(len(centres), len(x)).scatter_(0, labels[None], 1)
+        sizes = members.sum(1, keepdim=True)
+        centres = torch.where(sizes > 0, members @ x / sizes, centres)
+    return inertia, labels
 
 
 def _standardise(points: Tensor) -> Tensor:
@@ -65,7 +94,8 @@ def _quantise(features: Tensor) -> tuple[Tensor, Tensor]:
     Products and sums of these are exact, so no choice made from them depends on the order of summation, which
     varies with the number of trials and threads. A CPU with VNNI also multiplies them several times as fast.
     """
-    as_bytes = features.is_cpu and torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
+    onednn = features.is_cpu and dispatch.allows("onednn") and torch.backends.mkldnn.is_available()
+    as_bytes = onednn and torch.cpu._is_vnni_supported()
     grid = features.new_empty(features.shape, dtype=torch.int8 if as_bytes else torch.float32)
     norms = features.new_empty(features.shape[:2], dtype=torch.int32)
     for trial, points in enumerate(features):

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vpet_kernels.dispatch import launching
 from vpet_kernels.noise import Mask, threshold
 from vpet_kernels.triton import lowrank
 from vpet_kernels.triton.lowrank import dense, dot, kept, load_tile, locate, stacked, store_tile
@@ -70,11 +71,11 @@ def _forward(
     out, hidden = _forward_outputs(x, base, down)
     trials, rows, width = x.shape
     tiles = lowrank.tiling(x, down.shape[1])
-    with torch.cuda.device_of(x):
+    with launching(x):
         _adapt[triton.cdiv(rows, tiles["BM"]), 1, trials](
             dense(x), dense(base), *stacked(down), *stacked(down_bias), *stacked(up), *stacked(up_bias),
-            *map(dense, (row_scale, col_scale, row_codes, col_codes)), out, hidden, rows,
-            width, threshold(p), 1 / (1 - p), **tiles,
+            *map(dense, (row_scale, col_scale, row_codes, col_codes)), out, hidden, M=rows,
+            D=width, THRESHOLD=threshold(p), GAIN=1 / (1 - p), **tiles,
         )  # fmt: skip
     return out, hidden
 
@@ -86,7 +87,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """dx (empty unless needed) and the packed gradients of the four trainables."""
     dx = grad.new_empty(x.shape if needs_dx else 0)
-    with torch.cuda.device_of(grad):
+    with launching(grad):
         return dx, lowrank.backward(
             grad.contiguous(), x.contiguous(), hidden.contiguous(), down, up, dx if needs_dx else None, p,
             adapter=True, scales=(row_scale, col_scale),

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vpet_kernels.dispatch import launching
+
 _BLOCK = 512
 
 
@@ -24,7 +26,9 @@ def _count(
 def fused(first: Tensor, second: Tensor, rows: int, cols: int) -> Tensor:
     trials, n = first.shape
     table = first.new_zeros((trials, rows, cols), dtype=torch.int64)
-    _count[(triton.cdiv(trials * n, _BLOCK),)](
-        first.contiguous(), second.contiguous(), table, trials * n, n, rows, cols, BLOCK=_BLOCK
-    )
+    with launching(first):
+        _count[(triton.cdiv(trials * n, _BLOCK),)](
+            first.contiguous(), second.contiguous(), table, total=trials * n, n=n, rows=rows, cols=cols,
+            BLOCK=_BLOCK,
+        )  # fmt: skip
     return table

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vpet_kernels.dispatch import launching
 from vpet_kernels.dispersion import between
 
 _BLOCK_N, _BLOCK_D = 16, 128
@@ -54,7 +55,8 @@ def fused(points: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
     bounds = torch.searchsorted(ranked, torch.arange(k + 1, device=labels.device).repeat(trials, 1))
     means = points.new_empty((trials, k, width), dtype=torch.float64)
     within = means.new_empty(trials * k, triton.cdiv(width, _BLOCK_D))
-    _moments[tuple(within.shape)](
-        points.contiguous(), order, bounds, means, within, n, width, k, BLOCK_N=_BLOCK_N, BLOCK_D=_BLOCK_D
-    )
+    with launching(points):
+        _moments[tuple(within.shape)](
+            points.contiguous(), order, bounds, means, within, n, width, k, BLOCK_N=_BLOCK_N, BLOCK_D=_BLOCK_D
+        )
     return between(means, bounds.diff()), within.view(trials, -1).sum(1)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vpet_kernels.dispatch import launching
 from vpet_kernels.expected_mi import log_factorials
 
 _BLOCK_K, _BLOCK_N = 32, 16
@@ -43,8 +44,9 @@ def fused(row_sums: Tensor, col_sums: Tensor, total: int) -> Tensor:
     (trials, rows), cols = row_sums.shape, col_sums.shape[1]
     lf = log_factorials(total, row_sums.device)
     partial = lf.new_empty(trials * rows, triton.cdiv(cols, _BLOCK_K))
-    _sum_terms[tuple(partial.shape)](
-        row_sums.contiguous(), col_sums.contiguous(), lf, partial, total, rows, cols,
-        BLOCK_K=_BLOCK_K, BLOCK_N=_BLOCK_N,
-    )  # fmt: skip
+    with launching(row_sums):
+        _sum_terms[tuple(partial.shape)](
+            row_sums.contiguous(), col_sums.contiguous(), lf, partial, total, rows, cols,
+            BLOCK_K=_BLOCK_K, BLOCK_N=_BLOCK_N,
+        )  # fmt: skip
     return partial.view(trials, -1).sum(1) / total

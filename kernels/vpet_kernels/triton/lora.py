@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vpet_kernels.dispatch import launching
 from vpet_kernels.noise import Mask, threshold
 from vpet_kernels.triton import lowrank
 from vpet_kernels.triton.lowrank import dense, dot, kept, load_tile, locate, stacked, store_tile
@@ -90,14 +91,14 @@ def _forward(
     (trials, rows, width), outputs, depth = x.shape, len(weight), wide.shape[2]
     wide_weight = x.new_empty(trials, outputs, depth)
     tiles = lowrank.tiling(x, a.shape[1])
-    with torch.cuda.device_of(x):
+    with launching(x):
         _widen_input[triton.cdiv(rows, tiles["BM"]), 1, trials](
-            dense(x), *stacked(a), dense(row_codes), dense(col_codes), wide, rows,
-            width, depth, threshold(p), 1 / (1 - p), **tiles,
+            dense(x), *stacked(a), dense(row_codes), dense(col_codes), wide, M=rows,
+            D=width, WIDE=depth, THRESHOLD=threshold(p), GAIN=1 / (1 - p), **tiles,
         )  # fmt: skip
         tiles["BM"] = 16  # few rows, and no product to feed
         _widen_weight[triton.cdiv(outputs, tiles["BM"]), 1, trials](
-            dense(weight), *stacked(b), dense(bias), wide_weight, outputs, width, depth, **tiles
+            dense(weight), *stacked(b), dense(bias), wide_weight, N=outputs, D=width, WIDE=depth, **tiles
         )
     return torch.bmm(wide, wide_weight.mT, out=out), wide
 
@@ -113,7 +114,7 @@ def _backward(
     dx = grad.new_empty(x.shape if needs_dx else 0)
     if needs_dx:
         torch.mm(grad.flatten(0, 1), weight, out=dx.flatten(0, 1))
-    with torch.cuda.device_of(grad):
+    with launching(grad):
         return dx, lowrank.backward(
             grad, x, u, a, b, dx if needs_dx else None, p, adapter=False, codes=(row_codes, col_codes)
         )

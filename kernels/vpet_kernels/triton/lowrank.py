@@ -25,16 +25,12 @@ _SPLIT = 256  # rows in one part of a parameter's gradient: 150 programs for 32 
 
 
 def tiling(x: Tensor, rank: int) -> dict[str, Any]:
-    """Launch constants. A product without tensor cores holds its operands in registers: small tiles."""
+    """The launch constants. Without tensor cores a product's operands sit in registers, so tiles shrink."""
     padded = max(16, triton.next_power_of_2(rank))  # the shortest side that tl.dot takes
-    tensor_cores = x.element_size() == 2 and not _before_ampere(x.device)
+    tensor_cores = x.element_size() == 2
     rows, cols = (32, 128) if tensor_cores else (16, 32)
     stages, warps = (4, 4) if padded == 16 else (3, 8)
     return {"RANK": rank, "R": padded, "BM": rows, "BN": cols, "STAGES": stages, "num_warps": warps}
-
-
-def _before_ampere(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def stacked(w: Tensor) -> tuple[Tensor, int]:
@@ -99,9 +95,8 @@ def _up_backward(
     by_col, peak = tl.full((BN,), 1.0, tl.float32), 1.0
     if col_scale is not None:
         by_col = tl.load(col_scale + n, n < N, other=0.0).to(tl.float32)
-        peak = tl.maximum(
-            tl.max(tl.abs(by_col)), 1e-30
-        )  # set aside, or a small scale would underflow float16
+        # The largest scale is applied afterwards in float32, since a small one would underflow float16.
+        peak = tl.maximum(tl.max(tl.abs(by_col)), 1e-30)
         w = (w * (by_col / peak)[:, None]).to(w.dtype)
     sum_up = tl.zeros((R, BN), tl.float32)
     sum_bias = tl.zeros((16, BN), tl.float32)  # a product too, of which only the first row is not zero
@@ -182,7 +177,7 @@ def _total(parts: Tensor, dtype: torch.dtype, gain: float = 1.0, gate: Tensor | 
     """[T, parts, size] -> gain x their sum, zero where `gate` is. Tensor.sum's order would vary with T."""
     trials, count, size = parts.shape
     out = parts.new_empty(trials, size, dtype=dtype)
-    _add_parts[triton.cdiv(size, 512), trials](parts, gate, out, size, count, gain, 512)
+    _add_parts[triton.cdiv(size, 512), trials](parts, gate, out, size, PARTS=count, GAIN=gain, BLOCK=512)
     return out
 
 
@@ -224,13 +219,14 @@ def backward(
     blocks = triton.cdiv(outputs, up_tiles["BN"])
     d_hidden = parts.new_empty(trials, blocks, rows * rank)
     _up_backward[blocks, splits, trials](
-        grad, hidden, *stacked(up), *map(dense, scales), d_hidden, d_up, d_up_bias, rows,
-        outputs, hidden.flatten(0, 1).stride(0), sum(sizes), split, **up_tiles,
+        grad, hidden, *stacked(up), *map(dense, scales), d_hidden, d_up, d_up_bias, M=rows,
+        N=outputs, HIDDEN_STRIDE=hidden.flatten(0, 1).stride(0), PART=sum(sizes), SPLIT=split, **up_tiles,
     )  # fmt: skip
     d_hidden = _total(d_hidden, grad.dtype, 1 / (1 - p), hidden if adapter else None)
     _down_backward[triton.cdiv(width, tiles["BN"]), splits, trials](
-        d_hidden, x, *stacked(down), *map(dense, codes), dx, d_down, d_down_bias, rows,
-        width, x.flatten(0, 1).stride(0), threshold(p), not adapter, sum(sizes), split, **tiles,
+        d_hidden, x, *stacked(down), *map(dense, codes), dx, d_down, d_down_bias, M=rows,
+        D=width, X_STRIDE=x.flatten(0, 1).stride(0), THRESHOLD=threshold(p), ADD=not adapter,
+        PART=sum(sizes), SPLIT=split, **tiles,
     )  # fmt: skip
     return _total(parts, grad.dtype)
 

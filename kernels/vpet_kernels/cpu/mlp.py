@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vpet_kernels.cpu.rounding import Activation, round_compiled
 from vpet_kernels.linear import Linear
-from vpet_kernels.rounding import Activation, round_compiled
 
 
 class _Frozen(torch.autograd.Function):
+    """second(activation(first(x))) under autograd. Only x gets a gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, first: Linear, activation: Activation, second: Linear) -> Tensor:
         assert first.packed and second.packed
@@ -34,7 +36,7 @@ class _Frozen(torch.autograd.Function):
 
 
 def is_fused(layer: Linear) -> bool:
-    """Whether `frozen_mlp` takes this layer: frozen, and compiled if there will be a backward pass."""
+    """True if `frozen_mlp` takes this layer: it is frozen, and compiled if there will be a backward pass."""
     _, bias, packed = layer
     if packed is None or (bias is not None and bias.ndim > 1):
         return False
@@ -42,5 +44,5 @@ def is_fused(layer: Linear) -> bool:
 
 
 def frozen_mlp(x: Tensor, first: Linear, activation: Activation, second: Linear) -> Tensor:
-    """[..., D] -> the same."""
+    """second(activation(first(x))) for [..., D] inputs, if both layers pass `is_fused`."""
     return _Frozen.apply(x.flatten(0, -2).contiguous(), first, activation, second).view(x.shape)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vpet_kernels import dispatch
+
 Activation = Callable[[Tensor], Tensor]
 _SMALLEST = 1e-30  # a row of zeros needs a scale too
 # The minimax fit of (gelu'(x) - 1/2) / x in x^2 that reaches 0 and 1 at -4 and 4. It errs by 0.0012 at most,
@@ -24,7 +26,7 @@ _OPTIONS = {
 
 
 class Rounded(NamedTuple):
-    """Stands for (codes - levels - 1) / levels * largest."""
+    """A matrix in bytes. Its values are (codes - levels - 1) / levels * largest."""
 
     codes: Tensor  # [M, W] uint8
     largest: Tensor  # [M, 1]
@@ -32,6 +34,7 @@ class Rounded(NamedTuple):
 
 
 def round_eagerly(x: Tensor) -> Rounded:
+    """Rounds an [M, W] matrix to 7 bits with ordinary operators."""
     # Magnitudes are ordered as their bits are, and integers compare eight times as fast as bf16.
     scratch = x.abs()
     bits = scratch.view(_BITS[x.dtype])
@@ -62,7 +65,7 @@ def _round(grad: Tensor, activation: Activation | None, inputs: Tensor) -> tuple
 
 @functools.cache
 def _compiled(activation: Activation | None, dtype: torch.dtype) -> Callable[..., tuple[Tensor, Tensor]]:
-    """For contiguous matrices of any size. Under `torch.compile`, guards and wrappers would add a fifth."""
+    """Compiles `_round` for contiguous matrices of any size. torch.compile's guards would add a fifth."""
     from torch._inductor import standalone_compile
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -77,14 +80,15 @@ def _compiled(activation: Activation | None, dtype: torch.dtype) -> Callable[...
 def round_compiled(
     grad: Tensor, activation: Activation | None = None, inputs: Tensor | None = None
 ) -> Rounded:
-    """Of `grad`, after it has gone back through `activation(inputs)` if there is one."""
+    """Rounds `grad`, after it has gone back through `activation(inputs)` if there is one."""
+    dispatch.used().add("cpu-compile")
     codes, largest = _compiled(activation, grad.dtype)(grad, grad if inputs is None else inputs)
     return Rounded(codes, largest, _LEVELS[grad.dtype])
 
 
 @functools.cache
 def compiles(dtype: torch.dtype) -> bool:
-    """Found by trying, since a compiler may be too old or lack Python's headers. Says so once if not."""
+    """True if compiling works, and otherwise says so once. A compiler may be too old or lack Python.h."""
     from torch._dynamo import config, exc
 
     if config.disable:  # by TORCH_COMPILE_DISABLE

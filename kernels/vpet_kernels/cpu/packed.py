@@ -11,52 +11,56 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vpet_kernels.rounding import Rounded, round_compiled, round_eagerly
+from vpet_kernels import dispatch
+from vpet_kernels.cpu.rounding import Rounded, round_compiled, round_eagerly
 
-_ROWS = 4096  # of a typical input; a hint for the layout
-_MKL_ROWS = 256  # from which MKL is a tenth faster than oneDNN, on a CPU with only AVX2
+_ROWS = 4096  # the rows of a typical input, which is a hint for the layout
+_MKL_ROWS = 256  # from this many rows on, MKL is a tenth faster than oneDNN on a CPU with only AVX2
 
 
 def _product(weight: Tensor) -> Callable[..., Tensor]:
-    """x, bias, "none" or "gelu" -> that of x weight^T + bias."""
-    laid_out = cache(lambda: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _ROWS))
+    """Returns the function activation(x weight^T + bias), whose activation is "none" or "gelu"."""
+    laid_out = cache(lambda: torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), batch_size=_ROWS))
     mkl = weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
-    def product(x: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
+    def product(x: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+        dispatch.used().add("onednn")
         if not mkl or x.shape[:-1].numel() < _MKL_ROWS:
-            return torch.ops.mkldnn._linear_pointwise(x, laid_out(), bias, then, [], "none")
+            return torch.ops.mkldnn._linear_pointwise.default(
+                X=x, W=laid_out(), B=bias, attr=activation, scalars=[], algorithm="none"
+            )
         y = F.linear(x, weight, bias)
-        return torch.ops.aten.gelu_(y) if then == "gelu" else y
+        return torch.ops.aten.gelu_(y) if activation == "gelu" else y
 
     return product
 
 
 def _integer_product(weight: Tensor) -> Callable[[Rounded], Tensor]:
-    """x -> about x weight^T / x.largest, in 8-bit integers at twice the rate of floats."""
+    """Returns a function for about x weight^T / x.largest, in 8-bit integers at twice the rate of floats."""
     steps = (weight.float().abs().amax(1) / 127).clamp(min=1e-30)
-    laid_out = torch.ops.onednn.qlinear_prepack(
-        (weight / steps[:, None]).round().to(torch.int8).contiguous(), [_ROWS, weight.shape[1]]
-    )
+    codes = (weight / steps[:, None]).round().to(torch.int8).contiguous()
+    laid_out = torch.ops.onednn.qlinear_prepack(weight=codes, x_shape=[_ROWS, weight.shape[1]])
     offsets = torch.zeros(len(weight), dtype=torch.int64)
-    return lambda x: torch.ops.onednn.qlinear_pointwise(
-        x.codes,
-        1 / x.levels,
-        x.levels + 1,
-        laid_out,
-        steps,
-        offsets,
-        None,
-        1.0,
-        0,
-        weight.dtype,
-        "none",
-        [],
-        "",
+    # y = (x_scale (qx - x_zero_point)) (w_scale (qw - w_zero_point))^T, left in floating point.
+    return lambda x: torch.ops.onednn.qlinear_pointwise.default(
+        qx=x.codes,
+        x_scale=1 / x.levels,
+        x_zero_point=x.levels + 1,
+        qw=laid_out,
+        w_scale=steps,
+        w_zero_point=offsets,
+        bias=None,
+        output_scale=1.0,
+        output_zero_point=0,
+        output_dtype=weight.dtype,
+        post_op_name="none",
+        post_op_args=[],
+        post_op_algorithm="",
     )
 
 
 def in_integers(dtype: torch.dtype) -> bool:
-    """Whether this CPU can pass such gradients as integers, which blur them about as much as bf16 does."""
+    """True if this CPU can pass gradients of `dtype` as integers, which blur them about as much as bf16."""
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.float32:
@@ -65,7 +69,7 @@ def in_integers(dtype: torch.dtype) -> bool:
 
 
 class Packed:
-    """Each layout is made when first needed, so inference pays for no backward pass."""
+    """A frozen weight in oneDNN's layouts. Each is made at first use, so inference makes only one."""
 
     compiled = False
 
@@ -86,7 +90,7 @@ class Packed:
 
     @cached_property
     def fused(self) -> "Packed":
-        """The same layer, with its gradient rounded by compiled code. Only if it `rounds`."""
+        """The same layer, with its gradient rounded by compiled code. It needs `in_integers`."""
         twin = Packed(self.weight, rounds=True)
         vars(twin).update(compiled=True, forward=self.forward, integers=self.integers)
         return twin
@@ -102,6 +106,8 @@ class Packed:
 
 
 class _Product(torch.autograd.Function):
+    """A packed layer under autograd. Its weight gets no gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
         ctx.packed = packed
@@ -115,7 +121,10 @@ class _Product(torch.autograd.Function):
 
 
 def pack(weight: Tensor, rounds: bool = False) -> Packed | None:
-    """None on other devices, and for types that oneDNN cannot multiply here. `rounds` needs `in_integers`."""
+    """Packs a frozen weight. Returns None off the CPU, and for types that oneDNN cannot multiply here.
+
+    If `rounds`, its input's gradient is computed in integers, which needs `in_integers`.
+    """
     if not weight.is_cpu or not torch.backends.mkldnn.is_available():
         return None
     bf16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()

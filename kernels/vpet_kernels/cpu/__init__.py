@@ -1,0 +1,1 @@
+"""The versions that only a CPU runs: oneDNN products, integer gradients and cache-sized attention."""
