@@ -18,7 +18,6 @@ from vpet_fast.config import Trial
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders import Encoder, create_encoder
 from vpet_fast.engine import InferenceModel, TrainingData, stack, stack_depth
-from vpet_fast.engine.infer import WORTH_COMPILING
 from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
@@ -199,7 +198,7 @@ class Bench:
             if hasattr(layer, "merge"):
                 layer.merge()
                 model.set_submodule(name, layer.get_base_layer())
-        pixels = self.pixels(count or (2 * WORTH_COMPILING if gpu else 56))
+        pixels = self.pixels(count or (8192 if gpu else 56))
 
         def peer_batch(setup: Setup) -> Contender:
             peer = Peer(model, setup, self.runtime)

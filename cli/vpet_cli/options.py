@@ -21,6 +21,7 @@ def several(*options: Decorator) -> Decorator:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 cache = click.option("--cache", type=PATH, metavar="DIR", help="[default: $VPET_CACHE or ~/.cache/vpet-fast]")
+engine = click.option("--engine", metavar="NAME", help="auto, or plain for PyTorch alone.  [default: auto]")
 dry_run = click.option("--dry-run", is_flag=True, help="Stop after the plan, and download nothing.")
 
 reading = several(
@@ -37,7 +38,7 @@ experiment = several(
     click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),
     click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
     click.option("--precision", metavar="NAME", help="auto, bf16, fp16, fp32 or fp32-int8.  [default: auto]"),
-    click.option("--engine", metavar="NAME", help="auto, or plain for PyTorch alone.  [default: auto]"),
+    engine,
     click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
     click.option(
         "--slurm",

@@ -20,9 +20,17 @@ force = click.option("--force", is_flag=True, help="Replace what is already ther
 @click.option(
     "--precision", default="fp32", metavar="NAME", help="fp32, bf16, fp16 or auto.  [default: fp32]"
 )
+@options.engine
 @force
 def predict(
-    run: Path, paths: tuple[Path, ...], out: Path, top_k: int, device: str | None, precision: str, force: bool
+    run: Path,
+    paths: tuple[Path, ...],
+    out: Path,
+    top_k: int,
+    device: str | None,
+    precision: str,
+    engine: str | None,
+    force: bool,
 ) -> None:
     """Label image files, and the images at any depth of folders.
 
@@ -31,6 +39,7 @@ def predict(
     """
     from tqdm import tqdm
 
+    from vpet_fast.devices import heap
     from vpet_fast.runs.classifier import load
     from vpet_fast.runs.predictions import write_predictions
 
@@ -38,6 +47,8 @@ def predict(
         with tqdm.external_write_mode():
             click.echo(click.format_filename(message), err=True)
 
-    labelled, unreadable = write_predictions(load(run, device, precision), paths, out, top_k, force, warn)
+    heap.keep_freed_memory()  # `load` leaves this alone, since its process may be someone else's
+    model = load(run, device, precision, engine or "auto")
+    labelled, unreadable = write_predictions(model, paths, out, top_k, force, warn)
     failed = f"; {unreadable:,} more could not be read and have no label" if unreadable else ""
     click.echo(f"Labelled {labelled:,} image{'s' * (labelled > 1)} in {click.format_filename(out)}{failed}")

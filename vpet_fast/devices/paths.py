@@ -11,7 +11,6 @@ from vpet_fast.devices import faiss_index
 from vpet_fast.devices.selection import say_once
 from vpet_kernels import dispatch
 
-ENGINES = ("auto", "plain")
 # In the order of the self-test, which tries each on top of those that passed before it.
 GPU = ("triton", "compile", "graphs", "faiss")
 CPU = ("onednn", "cpu-attention", "cpu-compile", "faiss")

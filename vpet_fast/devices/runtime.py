@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from vpet_fast.config import choose
+from vpet_fast.config import ENGINES, choose
 from vpet_fast.devices import heap, paths
 from vpet_fast.devices.selection import parse_device
 from vpet_kernels import dispatch
@@ -49,7 +49,7 @@ class Runtime:
             engine: "auto" for every fast path of the device, or "plain" for none.
         """
         device = parse_device(name)
-        allowed = paths.offered(device) if choose("engine", engine, paths.ENGINES) == "auto" else ()
+        allowed = paths.offered(device) if choose("engine", engine, ENGINES) == "auto" else ()
         return Runtime(device, best_precision(device) if precision == "auto" else precision, allowed)
 
     def without(self, *names: str) -> "Runtime":

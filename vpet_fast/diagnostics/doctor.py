@@ -3,30 +3,29 @@
 from pathlib import Path
 from typing import Any
 
-from vpet_fast.cache import default_cache
 from vpet_fast.devices import Runtime, selection
 from vpet_fast.devices.versions import versions
 from vpet_fast.diagnostics import guard, verdicts
 from vpet_fast.diagnostics.verdicts import Verdict
 
 
-def diagnose(cache: str | Path | None = None, device: str | None = None) -> dict[str, Any]:
+def diagnose(cache: Path | None = None, device: str | None = None) -> dict[str, Any]:
     """Runs the self-test afresh, and replaces a GPU's remembered verdicts.
 
     Args:
-        cache: the cache folder that holds the verdicts.
+        cache: the cache folder that holds the verdicts, if not the default one.
         device: the one device to test. The default is every usable GPU, or else the CPU.
     """
-    folder, gpus = Path(cache or default_cache()).expanduser(), {} if device else selection.survey()
+    gpus = {} if device else selection.survey()
     names = [device] if device else [name for name, obstacle in gpus.items() if not obstacle] or ["cpu"]
-    devices = [_examine(Runtime.on(name), folder) for name in names]
+    devices = [_examine(Runtime.on(name), cache) for name in names]
     unusable = {name: obstacle for name, obstacle in gpus.items() if obstacle}
     states = {path["state"] for each in devices for path in each["paths"].values()}
     ok = not unusable and states <= {"passed", "unavailable"}
     return {"ok": ok, "versions": versions(), "unusable": unusable, "devices": devices}
 
 
-def _examine(runtime: Runtime, cache: Path) -> dict[str, Any]:
+def _examine(runtime: Runtime, cache: Path | None) -> dict[str, Any]:
     tested = verdicts.self_test(runtime, [path for path in runtime.allowed if path not in runtime.obstacles])
     if guard.needs_proof(runtime):
         verdicts.remember(runtime, cache, tested)

@@ -21,7 +21,7 @@ def needs_proof(runtime: Runtime) -> bool:
 
 
 @functools.cache
-def prove(runtime: Runtime, cache: Path) -> None:
+def prove(runtime: Runtime, cache: Path | None) -> None:
     """Switches off each of a GPU's paths that has not passed the self-test, which runs if it must."""
     if not needs_proof(runtime) or not runtime.allowed:
         return
@@ -39,13 +39,13 @@ def prove(runtime: Runtime, cache: Path) -> None:
     )
 
 
-def guarded(runtime: Runtime, cache: Path, work: Callable[[], Result]) -> Result:
+def guarded(runtime: Runtime, work: Callable[[], Result], cache: Path | None = None) -> Result:
     """Returns `work()`, run with the runtime active.
 
     Args:
         runtime: the device and the fast paths that it may use.
-        cache: the cache folder, which holds the self-test's verdicts.
         work: it is called again after each fast path that raises, so it must be safe to repeat.
+        cache: the cache folder that holds the self-test's verdicts, if not the default one.
     """
     prove(runtime, cache)
     blamed: list[str] = []
@@ -78,7 +78,7 @@ def _responds(runtime: Runtime) -> bool:
     return True
 
 
-def _give_up(runtime: Runtime, cache: Path, error: Exception) -> NoReturn:
+def _give_up(runtime: Runtime, cache: Path | None, error: Exception) -> NoReturn:
     """Such an error surfaces later than its cause, so every path that the work had used is suspect."""
     line = f"{runtime.device} stopped responding ({first_line(error)})"
     if suspects := sorted(dispatch.used()):

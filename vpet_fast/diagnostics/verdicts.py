@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from vpet_fast import atomic
+from vpet_fast.cache import default_cache
 from vpet_fast.config import digest
 from vpet_fast.devices import Runtime
 from vpet_fast.devices.versions import versions
@@ -69,8 +70,12 @@ def _launch(runtime: Runtime, paths: list[str], passed: list[str]) -> dict[str, 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         out, log = Path(folder, "verdicts"), Path(folder, "log")
         out.touch()
-        request = {"device": str(runtime.device), "precision": runtime.precision, "paths": paths}
-        request |= {"passed": passed, "seconds": SECONDS, "out": str(out)}  # type: ignore[dict-item]
+        request: dict[str, Any] = {
+            "device": str(runtime.device),
+            "precision": runtime.precision,
+            "paths": paths,
+        }
+        request |= {"passed": passed, "seconds": SECONDS, "out": str(out)}
         try:
             with log.open("wb") as file:
                 status = subprocess.run(
@@ -112,11 +117,11 @@ def _identity(runtime: Runtime) -> dict[str, Any]:
     }
 
 
-def _file(runtime: Runtime, cache: Path) -> Path:
-    return cache / "self-test" / f"{digest(_identity(runtime))}.json"
+def _file(runtime: Runtime, cache: Path | None) -> Path:
+    return (cache or default_cache()).expanduser() / "self-test" / f"{digest(_identity(runtime))}.json"
 
 
-def recall(runtime: Runtime, cache: Path) -> dict[str, Verdict]:
+def recall(runtime: Runtime, cache: Path | None) -> dict[str, Verdict]:
     """The remembered verdicts, by path. A missing or damaged file gives none."""
     try:
         stored = json.loads(_file(runtime, cache).read_text())["verdicts"]
@@ -125,7 +130,7 @@ def recall(runtime: Runtime, cache: Path) -> dict[str, Verdict]:
         return {}
 
 
-def remember(runtime: Runtime, cache: Path, verdicts: Mapping[str, Verdict]) -> None:
+def remember(runtime: Runtime, cache: Path | None, verdicts: Mapping[str, Verdict]) -> None:
     """Adds the verdicts that are decided. No lock is needed: a lost update only repeats a test."""
     if decided := {path: verdict for path, verdict in verdicts.items() if verdict.state != "untested"}:
         content = {"identity": _identity(runtime), "verdicts": recall(runtime, cache) | decided}

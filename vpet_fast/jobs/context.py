@@ -64,7 +64,7 @@ class JobContext:
                 type(left[0]).run_all(left, self)
 
         if missing := self.missing(jobs):
-            guarded(self._runtime(*_settings(missing[0]) or ("auto", "plain")), self.cache.root, run_missing)
+            guarded(self._runtime(*_settings(missing[0]) or ("auto", "plain")), run_missing, self.cache.root)
 
     def paths_used(self) -> list[str]:
         """The fast paths that have run since the last job finished. An entry keeps them as meta["paths"]."""

@@ -126,7 +126,8 @@ class JobBuilder:
     def inputs(self, split: Split, family: Family) -> Inputs:
         """What the family's models read: pixels, or for a probe their cached features."""
         pixels, backbone = self.pixels(split, family[0]), self.backbones[family[0]]
-        return Features(backbone, self.precision, pixels) if TUNERS[family[1]].kind == "probe" else pixels
+        probe = TUNERS[family[1]].kind == "probe"
+        return Features(backbone, self.precision, pixels, self.engine) if probe else pixels
 
     def outputs(self, model: Train, split: Split, features: bool = False) -> Outputs:
         """The model's logits on a split, with its features if asked. The validators always need those."""
@@ -140,7 +141,8 @@ class JobBuilder:
         )
 
     def train(self, backbone: str, trial: Trial, inputs: Job, targets: Labels | Job) -> Train:
-        return Train(self.backbones[backbone], self.precision, trial, len(self.data.classes), inputs, targets)
+        model, classes = self.backbones[backbone], len(self.data.classes)
+        return Train(model, self.precision, trial, classes, inputs, targets, engine=self.engine)
 
     def grid(
         self, family: Family, grid: Grid, split: Split, targets: Labels | Job, start: Train | None = None

@@ -14,6 +14,7 @@ from vpet_fast.config import PRECISIONS, choose
 from vpet_fast.data import Unreadable, find_images, read_images
 from vpet_fast.data.decode import ImageSource
 from vpet_fast.devices import Runtime
+from vpet_fast.diagnostics.guard import guarded
 from vpet_fast.encoders import create_encoder
 from vpet_fast.engine import InferenceModel
 from vpet_fast.errors import VPetError
@@ -31,12 +32,20 @@ class Prediction(NamedTuple):
     top: dict[str, float]  # the `top_k` most probable classes, in order
 
 
-def load(source: str | os.PathLike[str], device: str | None = None, precision: str = "fp32") -> "Classifier":
-    """The model of a run folder, or of an exported safetensors file.
+def load(
+    source: str | os.PathLike[str], device: str | None = None, precision: str = "fp32", engine: str = "auto"
+) -> "Classifier":
+    """Loads a trained model.
 
-    In fp32 it agrees with the exports on any device; "auto" takes the device's fastest precision.
+    Args:
+        source: a run folder, or an exported safetensors file.
+        device: such as "cpu" or "cuda:1". The default is the first usable GPU, or else the CPU.
+        precision: in fp32 it agrees with the exports on any device; "auto" takes the device's fastest.
+        engine: "auto", or "plain" for no fast path.
     """
-    return Classifier(read_model(source), Runtime.on(device, choose("precision", precision, PRECISIONS)))
+    runtime = Runtime.on(device, choose("precision", precision, PRECISIONS), engine)
+    # Prediction needs none of these, so a GPU's self-test can leave them out.
+    return Classifier(read_model(source), runtime.without("compile", "graphs", "faiss"))
 
 
 class Classifier:
@@ -47,7 +56,10 @@ class Classifier:
         self._read = partial(
             read_images, size=self.image_size, value_range=stored.value_range, strict=stored.strict
         )
-        self._model = InferenceModel(create_encoder(stored.backbone, runtime), stored.tuner, stored.params)
+        self._model = guarded(
+            runtime,
+            lambda: InferenceModel(create_encoder(stored.backbone, runtime), stored.tuner, stored.params),
+        )
 
     def predict(self, images: ImageSource | Iterable[ImageSource], top_k: int = 1) -> Any:
         """A `Prediction` for one image, and a list of them for a folder or several images.
@@ -84,9 +96,8 @@ class Classifier:
                     yield Prediction(path, *next(iter(top.items())), top)
 
     def _tops(self, pixels: list[np.ndarray], top_k: int) -> Iterator[dict[str, float]]:
-        with self._model.runtime.active():
-            pieces = [torch.as_tensor(logits) for _, logits in self._model.stream(np.stack(pixels))]
-        logits = torch.cat(pieces)
+        pieces = guarded(self._model.runtime, lambda: list(self._model.stream(np.stack(pixels))))
+        logits = torch.cat([torch.as_tensor(logits) for _, logits in pieces])
         order = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]  # ties fall as in argmax
         for labels, values in zip(order.tolist(), logits.softmax(1).gather(1, order).tolist(), strict=True):
             yield {self.classes[label]: value for label, value in zip(labels, values, strict=True)}

@@ -131,6 +131,7 @@ class Driver:
         return {
             "versions": versions(),
             "device": self.launcher.runtime.description,
+            "paths": self.scheduler.paths(),
             "out": str(self.folder),
             "jobs": self.scheduler.counts,
             "stage_seconds": {title: round(seconds, 2) for title, seconds in self.scheduler.seconds.items()},
