@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import timm
 import torch
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -194,6 +195,19 @@ def test_timms_own_weights_load_from_disk_and_are_offered_when_another_fails(dow
     assert encoders.load("test_resnet.r160_in1k").state["conv1.0.weight"].equal(state["conv1.0.weight"])
     with pytest.raises(VPetError, match=r"on disk: in21k-s, test_resnet\.r160_in1k$"):
         encoders.load("dinov2-s")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (GatedRepoError("401", response=mock.Mock(headers={})), "is gated.*hf auth login"),
+        (mock.Mock(size=10**18), r"needs 1\.00EB more in .* free"),
+    ],
+)
+def test_a_download_that_cannot_start_says_why(monkeypatch, answer, message):
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", mock.Mock(side_effect=[answer]))
+    with pytest.raises(VPetError, match=message):
+        encoders.load("dinov3-s")
 
 
 def test_a_config_cannot_make_timm_load_a_pickle(tmp_path, tiny_dino, monkeypatch):

@@ -50,6 +50,8 @@ def test_12_bit_images_train_and_predict_as_their_8_bit_twins(runs):
 def test_a_model_of_8_bit_images_refuses_one_that_it_would_see_as_black(runs):
     with pytest.raises(VPetError, match="range"):
         vpet_fast.load(runs[8].folder).predict(GREY[0].astype(np.uint16) * 16)
+    told = vpet_fast.load(runs[8].folder, value_range=(0, 4095))
+    assert told.predict(GREY[0].astype(np.uint16) * 16) == told.predict(GREY[0])
 
 
 def test_the_user_sets_the_range_and_the_model_keeps_it(runs, tiny_dino, tmp_path):

@@ -112,7 +112,7 @@ def test_a_pinned_revision_that_is_gone_is_replaced_with_a_note(hub, load):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("hf:me/set", "gated.*hf auth login"), ("hf:me/typo", "no such data set"), ("hf:a b", "OWNER/NAME")],
+    [("hf:me/set", "gated.*hf auth login"), ("hf:me/typo", "no such repository"), ("hf:a b", "OWNER/NAME")],
 )
 def test_an_error_keeps_its_cause(hub, load, name, message):
     hub.gated = {"me/set"}

@@ -7,40 +7,46 @@ from pathlib import Path
 
 from vpet_fast.errors import VPetError
 
-TIMEOUT_SECONDS = 20
+TIMEOUT_SECONDS = 10
 
 
 class HubError(VPetError):
-    """A file could not be fetched. The message is the cause, for the caller to put in context."""
+    """A download failed, for the reason in the message."""
 
 
-def explain(error: Exception, repository: str) -> str:
-    """One line on why a request for `repository` failed, and what to do about it."""
+def explain(error: Exception) -> tuple[str, bool]:
+    """One line on why a request to the hub failed, and whether asking again later may help."""
     from huggingface_hub import errors
 
+    while isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the client reports most failures as a file that is not in the cache
+    login = "log in with `hf auth login`"
     if isinstance(error, errors.GatedRepoError):
-        return f"{repository} is gated: accept its terms on Hugging Face and log in with `hf auth login`"
+        return f"it is gated; accept its terms on its Hugging Face page, and {login}", False
     if isinstance(error, errors.RepositoryNotFoundError):
-        return f"Hugging Face has no repository {repository}; if it is private, log in with `hf auth login`"
-    cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
-    return f"cannot get {repository} from Hugging Face ({cause})"
+        return f"there is no such repository, or it is private; check the name, or {login}", False
+    if isinstance(error, errors.HFValidationError):
+        return "that is not a repository's name, which has the form OWNER/NAME", False
+    cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        return f"access is refused ({cause.partition('. ')[0]}); {login}", False
+    return cause, True
 
 
 def announce(repository: str, size: int) -> None:
-    """States a download's size in bytes, and refuses it if the disk lacks the room."""
+    """States the size of a download of `size` bytes, and refuses one that the disk has no room for."""
     from huggingface_hub import constants
+    from tqdm import tqdm
 
-    folder = Path(constants.HF_HUB_CACHE)
-    free = shutil.disk_usage(
-        next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    ).free
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    free = shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free
+    needed, left = (tqdm.format_sizeof(count, "B") for count in (size, free))
     if size > free:
         raise HubError(
-            f"{repository} needs {size / 1e6:,.0f} MB and {folder} has {free / 1e6:,.0f} MB free: "
-            "make room, or set HF_HOME to a larger disk"
+            f"{repository} needs {needed} more in {cache}, which has {left} free; "
+            "make room, or set HF_HUB_CACHE to a folder on a larger disk"
         )
-    if size >= 1e6:
-        logging.getLogger("vpet_fast").warning(f"Downloading {repository}: {size / 1e6:,.0f} MB")
+    logging.getLogger("vpet_fast").warning(f"Downloading {needed} of {repository} to {cache} ({left} free)")
 
 
 def model_file(repository: str, names: Sequence[str]) -> Path:
@@ -49,6 +55,7 @@ def model_file(repository: str, names: Sequence[str]) -> Path:
     An earlier download is used as it is, so a repeated run needs no network and keeps its weights.
     """
     import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         for name in names:
@@ -57,14 +64,15 @@ def model_file(repository: str, names: Sequence[str]) -> Path:
         for name in names:
             try:  # unlike the download, this request gives up at once and says why
                 found = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=TIMEOUT_SECONDS)
-            except hub.errors.EntryNotFoundError:
+            except EntryNotFoundError:
                 continue
-            announce(repository, found.size or 0)
+            if not name.endswith(".json"):
+                announce(repository, found.size or 0)
             return Path(hub.hf_hub_download(repository, name))
     except HubError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, change with the client's version
-        raise HubError(explain(error, repository)) from error
+        raise HubError(f"cannot get {repository} from Hugging Face: {explain(error)[0]}") from error
     raise HubError(f"{repository} has no {' or '.join(names)}")
 
 

@@ -21,13 +21,7 @@ if TYPE_CHECKING:
 @click.option("--method", metavar="NAME", help="labeled-only needs no unlabelled images.  [default: v-pet]")
 @click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images.")
 @click.option("--data-dir", type=options.PATH, metavar="DIR", help="Holds copies of built-in data sets.")
-@click.option("--path-column", metavar="NAME", help="The table's column that names the images.")
-@click.option("--label-column", metavar="NAME", help="The table's column that holds the labels.")
-@click.option(
-    "--value-range",
-    metavar="LOW,HIGH",
-    help="Black and white in images of more than 8 bits.  [default: chosen from the training images]",
-)
+@options.reading
 @options.cache
 @options.as_json
 def inspect(path: str, method: str | None, cache: Path | None, as_json: bool, **asked: Any) -> None:
@@ -37,10 +31,9 @@ def inspect(path: str, method: str | None, cache: Path | None, as_json: bool, **
     Exits with status 1 if a sweep with the same options would stop.
     """
     from vpet_fast.cache import default_cache
-    from vpet_fast.config import resolve
     from vpet_fast.data import inspect_dataset
 
-    needs_unlabeled = resolve(method=method).method != "labeled-only"
+    needs_unlabeled = method != "labeled-only"
     found = inspect_dataset(path, cache or default_cache(), needs_unlabeled=needs_unlabeled, **asked)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(found), indent=2))

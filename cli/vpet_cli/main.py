@@ -19,6 +19,8 @@ from vpet_fast import VPetError, __version__
 
 
 class _Commands(click.Group):
+    """Turns a VPetError into one line and exit status 1."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -24,10 +24,13 @@ cache = click.option("--cache", type=PATH, metavar="DIR", help="[default: $VPET_
 engine = click.option("--engine", metavar="NAME", help="auto, or plain for PyTorch alone.  [default: auto]")
 dry_run = click.option("--dry-run", is_flag=True, help="Stop after the plan, and download nothing.")
 
+value_range = click.option(
+    "--value-range", metavar="LOW,HIGH", help="Black and white in images of more than 8 bits."
+)
 reading = several(
     click.option("--path-column", metavar="NAME", help="The label table's column of image paths."),
     click.option("--label-column", metavar="NAME", help="The label table's column of labels."),
-    click.option("--value-range", metavar="LOW,HIGH", help="Black and white in images of more than 8 bits."),
+    value_range,
 )
 
 # How and where any experiment runs.

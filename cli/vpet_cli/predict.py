@@ -1,6 +1,7 @@
 """`vpet-fast predict`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,17 +22,9 @@ force = click.option("--force", is_flag=True, help="Replace what is already ther
     "--precision", default="fp32", metavar="NAME", help="fp32, bf16, fp16 or auto.  [default: fp32]"
 )
 @options.engine
+@options.value_range
 @force
-def predict(
-    run: Path,
-    paths: tuple[Path, ...],
-    out: Path,
-    top_k: int,
-    device: str | None,
-    precision: str,
-    engine: str | None,
-    force: bool,
-) -> None:
+def predict(run: Path, paths: tuple[Path, ...], out: Path, top_k: int, force: bool, **how: Any) -> None:
     """Label image files, and the images at any depth of folders.
 
     RUN is a run folder or an exported safetensors file. An unreadable image is named on the terminal and
@@ -48,7 +41,7 @@ def predict(
             click.echo(click.format_filename(message), err=True)
 
     heap.keep_freed_memory()  # `load` leaves this alone, since its process may be someone else's
-    model = load(run, device, precision, engine or "auto")
+    model = load(run, **{name: value for name, value in how.items() if value is not None})
     labelled, unreadable = write_predictions(model, paths, out, top_k, force, warn)
     failed = f"; {unreadable:,} more could not be read and have no label" if unreadable else ""
     click.echo(f"Labelled {labelled:,} image{'s' * (labelled > 1)} in {click.format_filename(out)}{failed}")

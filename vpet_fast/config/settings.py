@@ -105,7 +105,7 @@ class Head(Schedule):
 class Grid(Schedule):
     """The values to search. The trials are the product of the tuples.
 
-    An empty lr, rank or augment stands for the PEFT method's own. Full fine-tuning takes `full_epochs` and
+    An empty tuple stands for the PEFT method's own value. Full fine-tuning takes `full_epochs` and
     `full_lr` instead of `epochs` and `lr`, and the probes take `probe_lr`.
     """
 
@@ -118,7 +118,7 @@ class Grid(Schedule):
     augment: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        for name in ("full_lr", "probe_lr", "drop_path"):
+        for name in ("probe_lr", "drop_path"):
             require(len(getattr(self, name)) > 0, f"{name} needs at least one value")
         super().__post_init__()
         for name in self.augment:

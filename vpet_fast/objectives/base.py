@@ -21,6 +21,8 @@ class View(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """The model's outputs for one view, with what is known of its images."""
+
     logits: Tensor  # [T, B, C] float32
     features: Tensor  # [T, B, D] float32
     rows: Tensor  # [T, B]: the images' places in their source
@@ -28,6 +30,8 @@ class Batch(NamedTuple):
 
 
 class Sizes(NamedTuple):
+    """The sizes that an objective's trainables and state may depend on."""
+
     classes: int
     width: int
     pool: int  # unlabelled images
@@ -49,6 +53,7 @@ class Objective:
     optimizer: ClassVar[Literal["adamw", "sgd"]] = "adamw"
 
     def views(self, trial: Trial) -> dict[str, View]:
+        """The batches that each step of `trial` needs, by name."""
         raise NotImplementedError
 
     def init_params(self, sizes: Sizes) -> Tensors:
@@ -56,11 +61,11 @@ class Objective:
         return {}
 
     def init_state(self, sizes: Sizes) -> Tensors:
-        """One trial's memory."""
+        """The tensors that one trial keeps from step to step."""
         return {}
 
     def loss(self, step: Step) -> Tensor:
-        """[T]; no trial's loss may depend on another's."""
+        """Returns each trial's loss, [T]. No trial's loss may depend on another's."""
         raise NotImplementedError
 
 
@@ -84,7 +89,7 @@ class Consistency(Objective):
         }
 
     def weight(self, probabilities: Tensor, step: Step) -> Tensor:
-        """The weak view's [T, B, C] -> [T, B]."""
+        """Returns each image's [T, B] weight, from the weak view's [T, B, C] probabilities."""
         raise NotImplementedError
 
     def loss(self, step: Step) -> Tensor:

@@ -13,6 +13,8 @@ UNLABELED_WEIGHT = 3.0
 
 
 class _Margins(Consistency):
+    """The margin loss that both forms of FineSSL share."""
+
     def init_state(self, sizes: Sizes) -> Tensors:
         return {"counts": torch.zeros(sizes.classes)}
 
@@ -47,6 +49,8 @@ class OneHeadFineSSL(_Margins):
 
 
 class FineSSL(_Margins):
+    """As published: a second head on detached features gives each pseudo-label its weight."""
+
     def init_params(self, sizes: Sizes) -> Tensors:
         return {
             "second.weight": torch.zeros(sizes.classes, sizes.width),

@@ -8,5 +8,7 @@ THRESHOLD = 0.95
 
 
 class FixMatch(Consistency):
+    """A pseudo-label counts if its confidence reaches THRESHOLD."""
+
     def weight(self, probabilities: Tensor, step: Step) -> Tensor:
         return probabilities.amax(-1) >= THRESHOLD

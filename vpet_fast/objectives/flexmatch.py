@@ -8,6 +8,8 @@ from vpet_fast.objectives.fixmatch import THRESHOLD
 
 
 class FlexMatch(Consistency):
+    """Each class's threshold rises with its count of confident images."""
+
     def init_state(self, sizes: Sizes) -> Tensors:
         # Each image's last confident label, with class C for "none yet", and the size of each class.
         counts = torch.zeros(sizes.classes + 1)

@@ -9,6 +9,8 @@ RATE = 1 - 0.999  # of the moving averages
 
 
 class SoftMatch(Consistency):
+    """The weight falls off below the running mean of the confidence."""
+
     def init_state(self, sizes: Sizes) -> Tensors:
         chance = 1 / sizes.classes
         return {

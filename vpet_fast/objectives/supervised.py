@@ -8,6 +8,8 @@ from vpet_fast.objectives.base import Objective, Step, View, cross_entropy
 
 
 class Supervised(Objective):
+    """Sums the loss over the trial's views, of which "weak+strong" names two."""
+
     def views(self, trial: Trial) -> dict[str, View]:
         return {f"view{i}": View("labeled", kind) for i, kind in enumerate(trial.augment.split("+"))}
 

@@ -89,9 +89,9 @@ class JobBuilder:
         jobs = (replace(self.train(family[0], t, labeled, self.labels), unlabeled=pool) for t in trials)
         return [job.starting_from(teacher) if teacher else job for job in jobs]
 
-    def own_values(self, peft: str) -> tuple[float, str]:
-        """The learning rate and the views of a PEFT method, where a grid names none."""
-        return TUNERS[peft].lr, TUNERS[peft].augment
+    def own_values(self, family: Family) -> tuple[float, str]:
+        """The family's learning rate and views, where a grid names none."""
+        return TUNERS[family[1]].lr, TUNERS[family[1]].augment
 
     def check_family(self, family: Family) -> Family:
         """Returns `family`, unless its PEFT method cannot tune its backbone."""
@@ -181,7 +181,7 @@ class JobBuilder:
         self, family: Family, grid: Grid, count: int, start: Train | None, objective: str = "supervised"
     ) -> list[Trial]:
         """The grid's points. Trials that start from a trained model keep its rank."""
-        tuner, (lr, augment) = TUNERS[family[1]], self.own_values(family[1])
+        tuner, (lr, augment) = TUNERS[family[1]], self.own_values(family)
         probe = tuner.kind == "probe"
         if tuner.kind == "full":
             grid = replace(grid, epochs=grid.full_epochs)
@@ -192,6 +192,6 @@ class JobBuilder:
             (start.trial.rank,) if start else grid.rank if tuner.rank and grid.rank else (tuner.rank,),
             grid.drop_path if self.backbones[family[0]].arch.fused and not probe else (0.0,),
             ("none",) if probe else grid.augment or (augment,),
-            {"peft": grid.lr or (lr,), "full": grid.full_lr, "probe": grid.probe_lr}[tuner.kind],
+            {"peft": grid.lr or (lr,), "full": grid.full_lr or (lr,), "probe": grid.probe_lr}[tuner.kind],
         )
         return [replace(base, rank=r, drop_path=p, augment=a, lr=lr) for r, p, a, lr in dict.fromkeys(points)]

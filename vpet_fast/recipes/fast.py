@@ -12,7 +12,7 @@ from vpet_fast.recipes.paper import PAPER
 from vpet_fast.tuners import TUNERS
 
 # Each grid has one point, and ends once it has seen budget x sqrt(n) of its n images.
-_SHORT = replace(PAPER.students, batch=16, lr=(), full_lr=(1e-5,), warmup=0.1, budget=64.0)
+_SHORT = replace(PAPER.students, batch=16, lr=(), full_lr=(), warmup=0.1, budget=64.0)
 FAST = replace(
     PAPER,
     preset="fast",
@@ -35,21 +35,30 @@ OWN_VALUES = {
     "adaptformer": (1e-2, "mild"),  # its output scale of 0.1 slows it tenfold
     "convpass": (2e-4, "mild"),  # at 1e-3, its output scale of 10 makes it collapse on distorted views
     "bitfit": (3e-3, "mild"),
+    "full": (1e-5, "weak"),
 }
+CONVNET_VALUES = (2e-4, "weak")  # of full fine-tuning without attention, which hardly learns at 1e-5
 PROPAGATION = Propagation(neighbours=10, alpha=0.8, iterations=30, sharpen=3, top=10)
 
 
 def is_needed(settings: Settings) -> bool:
     """True if the settings ask for anything that the paper's recipe lacks."""
     grids = settings.teachers, settings.students, settings.ssl
-    return settings.smoothing or settings.head_start or not all(grid.lr and grid.augment for grid in grids)
+    return (
+        settings.smoothing
+        or settings.head_start
+        or not all(grid.lr and grid.full_lr and grid.augment for grid in grids)
+    )
 
 
 class FastRecipe(JobBuilder):
     """One short teacher a backbone, labels spread over the pool, and a student that continues a teacher."""
 
-    def own_values(self, peft: str) -> tuple[float, str]:
-        return OWN_VALUES.get(peft) or super().own_values(peft)
+    def own_values(self, family: Family) -> tuple[float, str]:
+        backbone, peft = family
+        if peft == "full" and not self.backbones[backbone].arch.lora_layers:
+            return CONVNET_VALUES
+        return OWN_VALUES.get(peft) or super().own_values(family)
 
     def teachers(self, family: Family) -> list[Train]:
         """Step 1: train on the labelled images."""

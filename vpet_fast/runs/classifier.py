@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from vpet_fast.config import PRECISIONS, choose
 from vpet_fast.data import Unreadable, find_images, read_images
-from vpet_fast.data.decode import ImageSource
+from vpet_fast.data.decode import ImageSource, parse_value_range
 from vpet_fast.devices import Runtime
 from vpet_fast.diagnostics.guard import guarded
 from vpet_fast.encoders import create_encoder
@@ -33,7 +34,11 @@ class Prediction(NamedTuple):
 
 
 def load(
-    source: str | os.PathLike[str], device: str | None = None, precision: str = "fp32", engine: str = "auto"
+    source: str | os.PathLike[str],
+    device: str | None = None,
+    precision: str = "fp32",
+    engine: str = "auto",
+    value_range: str | Sequence[float] | None = None,
 ) -> "Classifier":
     """Loads a trained model.
 
@@ -42,10 +47,16 @@ def load(
         device: such as "cpu" or "cuda:1". The default is the first usable GPU, or else the CPU.
         precision: in fp32 it agrees with the exports on any device; "auto" takes the device's fastest.
         engine: "auto", or "plain" for no fast path.
+        value_range: the sample values, as (low, high), that become black and white in images of more than
+            8 bits. The default is the range of the training images.
     """
-    runtime = Runtime.on(device, choose("precision", precision, PRECISIONS), engine)
+    runtime, stored = (
+        Runtime.on(device, choose("precision", precision, PRECISIONS), engine),
+        read_model(source),
+    )
+    stored = replace(stored, value_range=parse_value_range(value_range) or stored.value_range)
     # Prediction needs none of these, so a GPU's self-test can leave them out.
-    return Classifier(read_model(source), runtime.without("compile", "graphs", "faiss"))
+    return Classifier(stored, runtime.without("compile", "graphs", "faiss"))
 
 
 class Classifier:

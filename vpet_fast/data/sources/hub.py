@@ -1,8 +1,6 @@
 """Data sets on Hugging Face. They are downloaded into its own cache and read in place."""
 
 import glob
-import logging
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,8 +10,7 @@ from vpet_fast.data.sources import shards
 from vpet_fast.data.sources.roles import ROLES
 from vpet_fast.data.splits import Splits, some
 from vpet_fast.errors import VPetError
-
-TIMEOUT_SECONDS = 10
+from vpet_fast.hub import TIMEOUT_SECONDS, announce, explain
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,7 @@ def _download(repo: Repository) -> tuple[Path, list[str]]:
     files = shards.needed_files(sizes, repo.id)
     snapshot = _storage(repo) / "snapshots" / str(info.sha)
     if absent := _absent(snapshot, files):
-        _announce(repo, sum(sizes[file] for file in absent), snapshot)
+        announce(repo.id, sum(sizes[file] for file in absent))
     if absent or _missing(repo, snapshot, files) is None:
         # This also stores the revision's file list, by which a copy is known to be whole when offline.
         patterns = [*map(glob.escape, files)]
@@ -100,21 +97,6 @@ def _download(repo: Repository) -> tuple[Path, list[str]]:
     if absent := _absent(snapshot, files):
         raise ConnectionError(f"{some(absent)} did not arrive")
     return snapshot, files
-
-
-def _announce(repo: Repository, size: int, snapshot: Path) -> None:
-    """State the size of a download, and refuse one that the disk has no room for."""
-    from tqdm import tqdm
-
-    free = shutil.disk_usage(next(filter(Path.exists, snapshot.parents))).free
-    needed, left = (tqdm.format_sizeof(count, "B") for count in (size, free))
-    cache = _storage(repo).parent
-    if size > free:
-        raise VPetError(
-            f"{repo.id} needs {needed} more in {cache}, which has {left} free; "
-            "make room, or set HF_HUB_CACHE to a folder on a larger disk"
-        )
-    logging.getLogger("vpet_fast").warning(f"Downloading {needed} of {repo.id} to {cache} ({left} free)")
 
 
 def _storage(repo: Repository) -> Path:
@@ -163,22 +145,11 @@ def _declared_splits(snapshot: Path) -> Iterator[str]:
 
 def _cause(repo: Repository, error: Exception | None) -> str:
     """Why the hub did not give the repository, and what to do about it."""
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-
     if error is None:
         return "a dry run does not download"
-    while isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
-        error = error.__cause__  # The client reports most failures as a file that is not in the cache.
-    login = "log in with `hf auth login`"
-    if isinstance(error, GatedRepoError):
-        return f"it is gated; accept its terms at https://huggingface.co/datasets/{repo.id} and {login}"
-    if isinstance(error, RepositoryNotFoundError):
-        return f"there is no such data set, or it is private; check the name, or {login}"
-    if isinstance(error, HFValidationError):
-        return "that is not a repository's name; write hf:OWNER/NAME"
-    cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
-    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
-        return f"access is refused ({cause}); {login}"
+    cause, passing = explain(error)
+    if not passing:
+        return cause
     pin = f" --revision {repo.revision}" if repo.revision else ""
     return (
         f"{cause}. Run the command again, or run `hf download {repo.id} --repo-type dataset{pin} "
