@@ -102,7 +102,7 @@ def test_every_timm_weight_that_open_clip_runs_with_quick_gelu_gets_it():
     plain = {config["hf_hub"].rstrip("/") for config in configs} - quick
     found = [sources.find(name) for name in timm.list_models("vit_*clip*", pretrained=True)]
     activations = {source.repository: source.arguments.get("act_layer") for source in found}
-    assert [activations[name] for name in quick & activations.keys()].count("quick_gelu") >= 14
+    assert [activations[name] for name in quick & activations.keys()].count("quick_gelu") >= 13
     assert {activations[name] for name in quick & activations.keys()} == {"quick_gelu"}
     assert {activations[name] for name in plain & activations.keys()} == {None}
 

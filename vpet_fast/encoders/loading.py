@@ -64,19 +64,23 @@ def _describe(source: ModelSource, image_size: int) -> tuple[ModelSource, Archit
     from timm.layers import PatchEmbed
     from timm.models import Beit, Eva, VisionTransformer
 
-    model = None
-    with contextlib.suppress(RuntimeError), torch.device("meta"):  # a few ConvNets read values as they build
-        model = source.build()
+    model = _skeleton(source)
     if isinstance(model, VisionTransformer | Eva | Beit) and type(model.patch_embed) is PatchEmbed:
         patch = model.patch_embed.patch_size[0]
         image_size = max(1, round(image_size / patch)) * patch
         source = replace(source, arguments=source.arguments | {"img_size": image_size})
-        with torch.device("meta"):
-            if arch := vit_shape.describe(source, source.build()):
-                return source, arch
+        if arch := vit_shape.describe(source, _skeleton(source)):
+            return source, arch
     else:
         image_size = source.fixed_size or max(image_size, SMALLEST_SIDE)
     return source, wrapper.describe(source, image_size)
+
+
+def _skeleton(source: ModelSource) -> Any:
+    """The model without memory for its weights, unless its constructor reads a tensor's values."""
+    with contextlib.suppress(RuntimeError), torch.device("meta"):
+        return source.build()
+    return source.build()
 
 
 def _state(source: ModelSource, arch: Any, file: str) -> dict[str, torch.Tensor]:
