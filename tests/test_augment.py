@@ -76,7 +76,8 @@ def test_operation_agrees_with_pil(op, size):
     pixels = images(10, size)
     magnitudes = A.draw(KEY, 10).magnitudes[:, 0].clone()
     magnitudes[-2:] = torch.tensor([0, 1 - 2**-24])
-    ours = A.operate(pixels.clone(), torch.full((10,), op), magnitudes)
+    rounds = A.plan(torch.full((1, 10), op), magnitudes[None], size)
+    ours = A.operate(pixels.clone(), A.Round(*(field[0] for field in rounds)))
     theirs = torch.stack([with_pil(x, op, m) for x, m in zip(pixels, magnitudes, strict=True)])
     error = (ours.int() - theirs).abs()
     assert error.max() <= ORACLES[op][1]

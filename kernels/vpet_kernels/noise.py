@@ -49,12 +49,13 @@ class Mask(NamedTuple):
 
 
 def draw_mask(key: Tensor, rows: int, cols: int, p: float, first: int = 0) -> Mask:
-    """[T] keys -> the mask that drops each of [T, rows, cols] elements with probability `p`."""
+    """[..., T] keys -> masks that drop each of [T, rows, cols] elements with probability `p`."""
     codes = ((bits(key, rows + cols, first) | 1) - 2**31).int()
-    return Mask(codes[:, :rows].contiguous(), codes[:, rows:].contiguous(), p)
+    return Mask(codes[..., :rows].contiguous(), codes[..., rows:].contiguous(), p)
 
 
 def threshold(p: float) -> int:
+    """The int32 that a share `p` of all values lie below."""
     return round(p * 2**32) - 2**31
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +18,23 @@ DROPOUT = 0.1
 _DRAW = 2**22  # positions of a key's stream between draws
 
 
+def _survival(key: Tensor, rate: Tensor, batch: int, first: int) -> Tensor:
+    """[..., T] keys and rates -> [..., T, batch] factors, each 0 or 1 / (1 - rate)."""
+    return (noise.uniform(key, batch, first) >= rate[..., None]) / (1 - rate[..., None])
+
+
+class SharedDraws:
+    """Makes a draw for every block when the first one asks for it, in the operations that one would take.
+
+    Each block gets the numbers that it would draw alone. Compiled blocks do draw alone, which fuses.
+    """
+
+    def __init__(self, keys: Tensor, drop_path: Tensor | None) -> None:
+        """Both are [depth, T]."""
+        self.masks = cache(partial(noise.draw_mask, keys))
+        self.survival = cache(partial(_survival, keys, drop_path))  # type: ignore[arg-type]
+
+
 @dataclass
 class Block:
     """The state of one pass through a block. Tuners read its weights and draw their masks from it."""
@@ -28,6 +46,7 @@ class Block:
     key: Tensor | None = None  # [T] random keys for this step and block; None at inference
     drop_path: Tensor | None = None  # [T] rates
     class_only: bool = False  # whether only the class token is needed after the attention
+    shared: tuple[SharedDraws, int] | None = None  # the pass's draws, and this block's place in them
     # Masks and drop paths are counted apart, so that a trial's masks do not depend on its stack's drop paths.
     masks: int = 0
     paths: int = 0
@@ -36,15 +55,17 @@ class Block:
     def start(self, dtype: torch.dtype) -> "Block":
         """A copy for one pass, with the trainables in the activations' type and nothing drawn yet."""
         weights = {name: w if w.dtype == dtype else w.to(dtype) for name, w in self.weights.items()}
-        return Block(self.arch, weights, self.packed, self.key, self.drop_path, self.class_only)
+        return Block(self.arch, weights, self.packed, self.key, self.drop_path, self.class_only, self.shared)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.weights[name]
 
     def layer(self, name: str) -> Linear:
+        """The weight and bias of a layer such as "attn.qkv"."""
         return Linear(self[f"{name}.weight"], self.weights.get(f"{name}.bias"), self.packed.get(name))
 
     def linear(self, name: str, x: Tensor) -> Tensor:
+        """Applies that layer to a [T, ..., I] tensor."""
         return linear(x, self.layer(name))
 
     def layer_scale(self, name: str) -> Tensor | None:
@@ -63,8 +84,14 @@ class Block:
         if self.key is None:
             return None
         rows, chosen = self._whole(rows)
-        mask = noise.draw_mask(self.key, rows, columns, p, 2 * self.masks * _DRAW)
+        first = 2 * self.masks * _DRAW
         self.masks += 1
+        if self.shared is None:
+            mask = noise.draw_mask(self.key, rows, columns, p, first)
+        else:
+            draws, i = self.shared
+            every = draws.masks(rows, columns, p, first)
+            mask = noise.Mask(every.rows[i], every.cols[i], p)
         return mask._replace(rows=mask.rows[:, chosen])
 
     def dropout(self, x: Tensor, p: float = DROPOUT) -> Tensor:
@@ -76,10 +103,12 @@ class Block:
         """A fresh drop-path draw: [T, B] float32, 0 or 1 / (1 - rate). None if no trial drops paths."""
         if self.key is None or self.drop_path is None:
             return None
-        (batch, chosen), rate = self._whole(batch), self.drop_path[:, None]
-        draws = noise.uniform(self.key, batch, (2 * self.paths + 1) * _DRAW)[:, chosen]
+        (batch, chosen), first = self._whole(batch), (2 * self.paths + 1) * _DRAW
         self.paths += 1
-        return (draws >= rate) / (1 - rate)
+        if self.shared is None:
+            return _survival(self.key, self.drop_path, batch, first)[:, chosen]
+        draws, i = self.shared
+        return draws.survival(batch, first)[i][:, chosen]
 
     def _scale(self, layer_scale: str, alive: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         scale = self.layer_scale(layer_scale)

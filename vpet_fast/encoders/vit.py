@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders.architecture import ACTIVATIONS, ROPE, Backbone, ViTArchitecture, Weights
 from vpet_fast.encoders.base import Encoder, FrozenPrefix
-from vpet_fast.encoders.block import Block
+from vpet_fast.encoders.block import Block, SharedDraws
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.cpu.mlp import frozen_mlp, is_fused
 from vpet_kernels.cpu.packed import Packed, pack
@@ -31,7 +31,7 @@ def _norm(block: Block, name: str, x: Tensor) -> Tensor:
 
 
 def run_stem(pixels: Tensor, arch: ViTArchitecture, frozen: Weights, params: Weights) -> Tensor:
-    """uint8 [T, B, 3, S, S] -> tokens."""
+    """Embeds uint8 [T, B, 3, S, S] pixels as [T, B, N, D] tokens."""
     dtype = frozen["cls_token"].dtype
     stem = Block(arch, frozen | {name: p.to(dtype) for name, p in params.items()}, {})
     trials, batch, width = *pixels.shape[:2], arch.width
@@ -68,7 +68,7 @@ def _through_mlp(x: Tensor, block: Block, tuner: "Tuner") -> tuple[Tensor, Tenso
 
 
 def _kept(block: Block, x: Tensor) -> Tensor:
-    """The tokens that leave the block: never a tuner's own, and in the end only the class token."""
+    """Drops the tokens that a tuner has added, and in the last block all but the class token."""
     count = 1 if block.class_only else block.arch.tokens
     return x[:, :, :count] if count < x.shape[2] else x
 
@@ -213,8 +213,10 @@ class FusedViT(Encoder):
         if compiled and torch.is_grad_enabled() and blocks[0] and not begun and not x.requires_grad:
             # This costs one spare matmul, and lets the first block use the other blocks' compiled code.
             x = x.requires_grad_()
+        draws = None if keys is None or compiled else SharedDraws(keys[: self.arch.depth], drop_path)
         for i, own in enumerate(blocks):
             block = self._block(i, own, keys, drop_path)
+            block.shared = None if draws is None else (draws, i)
             if begun and i == 0:
                 x = tuner.beside_mlp(block.start(x.dtype), x, *begun)
             elif compiled and not block.class_only:  # one token an image is not worth compiling
