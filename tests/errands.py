@@ -1,5 +1,6 @@
 """Jobs that do to their worker what a test needs. Workers import this module, so it stays light."""
 
+import logging
 import os
 import signal
 import time
@@ -39,6 +40,8 @@ class Errand(Job):
                 os.kill(os.getpid(), signal.SIGKILL)
             elif act == "refuse":
                 raise VPetError("a.png: no good")
+            elif act == "warn":
+                logging.getLogger("vpet_fast").warning("going on without it")
             elif act == "wait":
                 time.sleep(100)
 

@@ -15,10 +15,12 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from conftest import DEVICES, tinted
-from stacks import DATA, LABELS, PIXELS, model, network, normalised, train
+from stacks import DATA, LABELS, PIXELS, model, network, normalised, random_params, stacked, train
 from vpet_fast.config import Trial
+from vpet_fast.data.augment import augment
 from vpet_fast.devices import Runtime, runtime
 from vpet_fast.encoders import create_encoder
+from vpet_fast.encoders.block import SharedDraws
 from vpet_fast.engine import Trainer, stack_depth
 from vpet_fast.engine.loader import BatchLoader, shuffled
 from vpet_fast.engine.optimizer import schedule
@@ -142,10 +144,11 @@ def test_a_trial_resumes_exactly(tiny_dino, objective):
 class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.views = [], 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(func.__name__.split(".")[0])
+        self.views += func.is_view
         return func(*args, **kwargs or {})
 
 
@@ -285,3 +288,29 @@ def test_a_probes_bits_do_not_depend_on_its_stack(tiny_dino, peft):
     stack = train(net, trials, data)
     for t, each in enumerate(trials):
         assert_same(stack.save(t, resumable=True), train(net, [each], data).save(0, resumable=True), rtol=0)
+
+
+def test_a_gpus_step_spends_few_operations_on_views_and_masks():
+    """Each is a kernel launch there. The masks of all blocks are drawn together."""
+
+    def count(function, *arguments):
+        with Watch() as watch:
+            function(*arguments)
+        return len(watch.names) - watch.views
+
+    keys = torch.empty(12, 1, dtype=torch.int64, device="meta")
+    assert (
+        count(augment, torch.empty(8, 3, 16, 16, dtype=torch.uint8, device="meta"), keys[0, 0], "mild", True)
+        < 280
+    )
+    draws = SharedDraws(keys, None)
+    blocks = [Block(None, {}, {}, key, shared=(draws, i)) for i, key in enumerate(keys)]
+    assert count(lambda: [block.mask(40, 32) for block in blocks]) < 40
+
+
+@pytest.mark.parametrize("peft", ["lora", "adaptformer", "fact-tt"])
+def test_blocks_draw_together_what_each_would_alone(tiny_dino, peft):
+    net, keys = network(tiny_dino), torch.arange(6).view(3, 2)
+    params = stacked(*(random_params(net, peft, seed=seed) for seed in range(2)))
+    inputs = PIXELS.expand(2, *PIXELS.shape), TUNERS[peft], params, keys, torch.full((2, 2), 0.3)
+    assert net.features(*inputs).equal(net.features(*inputs, compiled=True))  # which a CPU does not compile

@@ -8,6 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from vpet_fast.devices import Runtime
+from vpet_fast.diagnostics.selftest import tiny_backbone
+from vpet_fast.encoders.vit import FusedViT, run_block
+from vpet_fast.tuners import TUNERS
 from vpet_kernels import checks, dispatch, lora
 
 CPU = torch.device("cpu")
@@ -94,3 +98,25 @@ def test_every_kernel_compiles(capability, width, rank):
 def test_other_dtypes_compile(dtype):
     size = checks.REALISTIC._replace(trials=1, rows=32)
     assert compile_and_inspect(89, checks.TRAINING_OPS, dtype, size)
+
+
+@needs_triton
+def test_inductors_code_for_a_training_block_compiles_for_sm_90(monkeypatch):
+    from kernel_inductor import build, recording_backend
+
+    monkeypatch.setattr(dispatch, "INTERPRETED", True)  # so that the block calls our kernels, as on a GPU
+    encoder, tuner = FusedViT(tiny_backbone(), Runtime(torch.device("meta"), "bf16")), TUNERS["lora"]
+    params = {
+        name.removeprefix("blocks.1."): p.expand(2, *p.shape).contiguous().to("meta").requires_grad_()
+        for name, p in tuner.init(encoder.backbone, 4, None).items()
+        if name.startswith("blocks.1.")
+    }
+    keys, rates = torch.empty(3, 2, dtype=torch.int64, device="meta"), torch.empty(3, 2, device="meta")
+    x = torch.empty(2, 8, 17, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    graphs = []
+    compiled = torch.compile(run_block, backend=recording_backend(graphs), fullgraph=True, dynamic=False)
+    compiled(x, encoder._block(1, params, keys, rates), tuner).sum().backward()
+    for graph, ours in zip(graphs, ("vpet.lora.default", "vpet.lora_backward.default"), strict=True):
+        code, kernels = build(*graph)
+        assert ours in code and len(kernels) > 3
+        assert all(".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in kernels)

@@ -13,7 +13,7 @@ import torch
 from errands import Errand, ended, until
 from fault_drill import FORKS, contents
 from vpet_fast.cache import Cache
-from vpet_fast.devices import Runtime
+from vpet_fast.devices import Runtime, selection
 from vpet_fast.errors import VPetError
 from vpet_fast.launch import open_launcher, remote, workers
 from vpet_fast.tuners import TUNERS
@@ -192,3 +192,12 @@ def test_an_unguarded_script_with_its_own_methods_gives_the_same_bits_on_two_wor
     lines = done.stdout.splitlines()
     assert len(lines) == 4 and lines[:2] == lines[2:]
     assert contents(Cache(tmp_path / "one")) == contents(Cache(tmp_path / "two")) != {}
+
+
+def test_workers_start_without_signal_masks_and_their_warnings_arrive_once(
+    launcher, errand, monkeypatch, caplog
+):
+    monkeypatch.delattr(signal, "pthread_sigmask")  # as on Windows
+    selection.say_once.cache_clear()
+    launcher.run([[errand(name, "warn")] for name in "ab"], silent)
+    assert caplog.messages == ["going on without it"]
