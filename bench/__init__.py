@@ -3,4 +3,7 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "kernels"))
+ROOT = Path(__file__).parents[1]
+SOURCES = [str(ROOT / folder) for folder in (".", "kernels", "cli")]
+
+sys.path.append(str(ROOT / "kernels"))

@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,19 @@ from typing import Any
 import click
 import torch
 
-from bench import accuracy
+from bench import accuracy, correctness, gpu
+from bench.correctness import Results
 from bench.timing import Contender, race
 from bench.workloads import ENDLESS, Bench
 from vpet_fast import VPetError
 from vpet_fast.cache import default_cache
 from vpet_fast.config import Trial
-from vpet_fast.devices import Runtime, faiss_index
+from vpet_fast.devices import Runtime, faiss_index, heap
 from vpet_fast.devices.versions import versions
+from vpet_fast.diagnostics.guard import prove
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS
 
-Results = Iterator[tuple[str, dict[str, Any]]]
 _BOTH = ("lora", "adaptformer")
 _SHARED = [
     click.option("--backbone", help="[default: clip on a GPU, dinov2-s on a CPU]"),
@@ -50,7 +51,7 @@ peft_option = click.option(
 
 @click.group()
 def main() -> None:
-    """Time vpet-fast against the best plain PyTorch set-up. Only fidelity and accuracy need real weights."""
+    """Time vpet-fast against the best plain PyTorch set-up. Most commands need no real weights."""
 
 
 def command(function: Callable[..., Results]) -> Callable[..., Results]:
@@ -67,6 +68,10 @@ def command(function: Callable[..., Results]) -> Callable[..., Results]:
     ) -> None:
         try:
             runtime = Runtime.on(device)
+            if not runtime.gpu:
+                heap.keep_freed_memory()
+            elif function is not self_test:
+                prove(runtime, None)  # so that the paths which are timed are those that a sweep would use
             shared = {name: given.pop(name) for name in ("image_size", "classes", "search", "rounds")}
             bench = Bench(backbone or ("clip" if runtime.gpu else "dinov2-s"), runtime=runtime, **shared)
             if memory and runtime.gpu:
@@ -95,7 +100,7 @@ def command(function: Callable[..., Results]) -> Callable[..., Results]:
             }
             click.echo(json.dumps(next(iter(results.values())) | machine | {"results": results}, indent=1))
 
-    main.command(function.__name__.rstrip("_"))(
+    main.command(function.__name__.replace("_", "-"))(
         functools.reduce(lambda f, option: option(f), reversed(_SHARED), run)
     )
     return function
@@ -189,15 +194,6 @@ def commands(bench: Bench, images: int) -> Results:
 
 
 @command
-@click.option("--images", default=2000, show_default=True)
-def stages(bench: Bench, images: int) -> Results:
-    """Each stage of a cold sweep on the CPU, and its share outside the real work."""
-    from bench.stages import measure
-
-    return measure(images, bench.classes, backbones=bench.weights, image_size=bench.image_size)
-
-
-@command
 def kernels(bench: Bench) -> Results:
     """Each kernel against its compiled reference, in GB a second. On a CPU, ours is the eager reference."""
     from bench.kernels import contenders
@@ -214,15 +210,16 @@ def kernels(bench: Bench) -> Results:
 
 
 @command
-def validators(bench: Bench) -> Results:
-    """The seven validators on 17,401 x 768 with 397 classes, in trials a second."""
+@click.option("--shape", nargs=3, default=(17401, 768, 397), metavar="ROWS WIDTH CLASSES", show_default=True)
+def validators(bench: Bench, shape: tuple[int, int, int]) -> Results:
+    """The seven validators, in trials a second."""
     from bench.validators import contenders
 
     device, trials = bench.runtime.device, 24 if bench.runtime.gpu else 3
     # scikit-learn takes one trial after another, so one of them gives its rate.
     sides = {
-        "ours": Contender(contenders(trials, device)["ours"], trials, warm_up=1),
-        "peer": Contender(contenders(1, device)["peer"], warm_up=0),
+        "ours": Contender(contenders(trials, device, *shape)["ours"], trials, warm_up=1),
+        "peer": Contender(contenders(1, device, *shape)["peer"], warm_up=0),
     }
     yield (
         "validators",
@@ -231,26 +228,39 @@ def validators(bench: Bench) -> Results:
 
 
 @command
-def all_(bench: Bench) -> Results:
-    """train at batch 32, student, infer, kernels and validators."""
-    yield from train(bench, batch=(32,))
-    for part in (student, infer, kernels, validators):
-        yield from part(bench)
+def self_test(bench: Bench) -> Results:
+    """Each fast path against plain PyTorch, as `vpet-fast doctor` runs it."""
+    return correctness.self_test(bench.runtime)
+
+
+@command
+@click.option("--max-pool", type=int)
+def engines(bench: Bench, max_pool: int | None) -> Results:
+    """Accuracy on the digits with the fast paths and without, with pretrained weights."""
+    return correctness.engines(bench.runtime, bench.backbone, bench.image_size, max_pool)
+
+
+@command
+def tests(bench: Bench) -> Results:
+    """The tests that use a GPU."""
+    return correctness.tests(bench.runtime)
 
 
 @command
 @click.option("--dataset", default="dtd", show_default=True)
 @click.option("--shots", type=int)
 @click.option("--preset", default="paper", show_default=True)
-@click.option("--run/--project", "real", default=None, help="Also run ours.  [default: dtd on a GPU]")
-def sweep(bench: Bench, dataset: str, shots: int | None, preset: str, real: bool | None) -> Results:
+@click.option("--run/--no-run", "real", default=None, help="Run ours.  [default: for dtd on a GPU]")
+@click.option("--project/--no-project", default=True, help="Project both sides from timed stages.")
+def sweep(
+    bench: Bench, dataset: str, shots: int | None, preset: str, real: bool | None, project: bool
+) -> Results:
     """A whole sweep, in seconds. The peer's side is always projected from timed stages."""
     from bench.sweep import measure
 
     real = bench.runtime.gpu and dataset == "dtd" if real is None else real
-    yield (
-        "sweep",
-        measure(bench, dataset, shots, preset, click.get_current_context().params["backbone"], real),
+    return measure(
+        bench, dataset, shots, preset, click.get_current_context().params["backbone"], real, project
     )
 
 
@@ -262,6 +272,28 @@ def fidelity(bench: Bench, steps: int, lr: float) -> Results:
     from bench.fidelity import measure
 
     yield "fidelity", measure(bench.backbone, bench.image_size, bench.runtime, steps, lr)
+
+
+@main.command("gpu")
+@click.option("--out", default="gpu.md", type=click.Path(path_type=Path, dir_okay=False), show_default=True)
+@click.option("--minutes", default=8.0, show_default=True, help="The time limit for all parts together.")
+@click.option("--only", multiple=True, type=click.Choice(list(gpu.PARTS)), help="[default: every part]")
+@click.option("--device")
+@click.option("--search", type=click.Choice(["eager", "greedy", "full"]), default="eager", show_default=True)
+@click.option("--quick", is_flag=True, help="A tiny model, only to show that the parts run. For a CPU.")
+def gpu_(
+    out: Path, minutes: float, only: tuple[str, ...], device: str | None, search: str, quick: bool
+) -> None:
+    """Check and time a card, each part in its own process, and write one Markdown table."""
+    options = ["--search", search, *(["--device", device] if device else [])]
+    try:
+        out.write_text("")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {out}: {error.strerror}") from error
+    rows = gpu.measure(only or list(gpu.PARTS), options, minutes, quick, out)
+    click.echo(out.read_text(encoding="utf-8"))
+    if failed := dict.fromkeys(row.part for row in rows if not row.ok):
+        raise click.ClickException(f"{', '.join(failed)} failed or did not finish: see {out}")
 
 
 @main.command("accuracy")

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bench import SOURCES
 from bench.reading import write_classes
 from vpet_fast.cache import Cache
 
 ENTRIES = 10_000
-_SOURCES = [str(Path(__file__).parents[1] / folder) for folder in (".", "kernels", "cli")]
 _TIMM = """
 import timm, torch
 model = timm.create_model("local-dir:run/export/timm", pretrained=True).eval()
@@ -53,7 +53,7 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
     """The fastest of `rounds` runs, in seconds."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        variables = {"PYTHONPATH": os.pathsep.join(_SOURCES), "VPET_CACHE": str(folder / "cache")}
+        variables = {"PYTHONPATH": os.pathsep.join(SOURCES), "VPET_CACHE": str(folder / "cache")}
 
         def seconds(*arguments: str) -> float:
             start = time.perf_counter()
@@ -72,7 +72,6 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
         data = f"--dataset photos --shots 1 --preset fast --backbones {backbone} --image-size {image_size}"
         seconds("-m", "vpet_cli", *f"sweep {data} --out run".split())
         yield case("--help", "--help", "import click")
-        yield case("doctor", "doctor", "import faiss, torch")
         yield case("inspect", "inspect photos", _DECODE)
         yield case("sweep --dry-run", "sweep --dataset sun397 --dry-run", _IMPORT)
         yield case("benchmark --dry-run", "benchmark --dry-run", _IMPORT)
@@ -97,7 +96,7 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
 
 
 def _fill(cache: Cache) -> None:
-    """With copies of its smallest entry."""
+    """Fills the cache up to ENTRIES with copies of its smallest entry."""
     entries = cache.listing()
     smallest = min(entries, key=lambda entry: entry.bytes)
     content = cache.path(smallest.kind, smallest.key).read_bytes()

@@ -14,6 +14,8 @@ _VALIDATION = checks.REALISTIC._replace(trials=24, rows=17_401)  # SUN397
 
 
 class Contenders(NamedTuple):
+    """An operation and its compiled reference, ready to call."""
+
     ours: Callable[[], object]
     peer: Callable[[], object]  # compiles on its first call
     bytes: int  # the least that any implementation must read and write

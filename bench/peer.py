@@ -23,6 +23,8 @@ _BACKENDS = {
 
 
 class Setup(NamedTuple):
+    """The choices among which the peer's fastest is searched."""
+
     weights: str = "bf16"  # or "autocast", or "fp32"
     attention: str = "default"  # or one of _BACKENDS, or "unfused"
     compile: str = "no"  # or "blocks", or "model"
@@ -41,7 +43,7 @@ class Peer:
         self.low = torch.float16 if runtime.precision == "fp16" else torch.bfloat16
         self.dtype = self.low if setup.weights == "bf16" else torch.float32
         self.model = copy.deepcopy(model).to(runtime.device, self.dtype)
-        self.graphed = GraphRunner(runtime)
+        self.graphed = GraphRunner(runtime if setup.graphs else runtime.without("graphs"))
         for module in self.model.modules():
             if hasattr(module, "fused_attn"):
                 module.fused_attn = setup.attention != "unfused"
@@ -61,11 +63,11 @@ class Peer:
     def run(self, function: Callable[..., None], *inputs: Tensor) -> None:
         backend = _BACKENDS.get(self.setup.attention)
         with self.runtime.stepping(), sdpa_kernel(backend) if backend else contextlib.nullcontext():
-            self.graphed(function, *inputs) if self.setup.graphs else function(*inputs)
+            self.graphed(function, *inputs)
 
 
 def precisions(runtime: Runtime) -> list[str]:
-    """Those worth trying. Without bf16 instructions, a bf16 product takes nine times as long as in fp32."""
+    """The precisions worth trying. Without bf16 instructions, bf16 takes nine times as long as fp32."""
     return ["fp32"] if runtime.dtype == torch.float32 else ["bf16", "autocast"]
 
 

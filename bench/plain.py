@@ -13,6 +13,8 @@ DROPOUT = 0.1
 
 
 class _Around(nn.Module):
+    """A module that is built around one of timm's blocks."""
+
     def __init__(self, block: Any, prefix: int) -> None:
         super().__init__()
         self.block, self.prefix, self.width = block, prefix, block.mlp.fc1.in_features
@@ -25,6 +27,8 @@ def _zero(layer: nn.Linear) -> nn.Linear:
 
 
 class AdaptFormerBlock(_Around):
+    """A block with a bottleneck beside its MLP."""
+
     def __init__(self, block: Any, prefix: int, rank: int) -> None:
         super().__init__(block, prefix)
         down, up = nn.Linear(self.width, rank), _zero(nn.Linear(rank, self.width))
@@ -37,6 +41,8 @@ class AdaptFormerBlock(_Around):
 
 
 class _Bypass(_Around):
+    """ConvPass's convolutional bottleneck."""
+
     def __init__(self, block: Any, prefix: int) -> None:
         super().__init__(block, prefix)
         self.down, self.conv = nn.Linear(self.width, 8), nn.Conv2d(8, 8, 3, padding=1)
@@ -51,6 +57,8 @@ class _Bypass(_Around):
 
 
 class ConvPassBlock(_Around):
+    """A block with a convolutional bypass beside each branch."""
+
     def __init__(self, block: Any, prefix: int, rank: int) -> None:
         super().__init__(block, prefix)
         self.first, self.second = _Bypass(block, prefix), _Bypass(block, prefix)
@@ -62,6 +70,8 @@ class ConvPassBlock(_Around):
 
 
 class PromptedBlock(_Around):
+    """A block that sees ten trainable tokens more, as in VPT-Deep."""
+
     def __init__(self, block: Any, prefix: int, rank: int) -> None:
         super().__init__(block, prefix)
         self.prompts, self.dropout = nn.Parameter(0.1 * torch.randn(10, self.width)), nn.Dropout(DROPOUT)
@@ -71,6 +81,8 @@ class PromptedBlock(_Around):
 
 
 class FacTLinear(nn.Module):
+    """A frozen layer with FacT's update, whose outer factors all layers share."""
+
     def __init__(self, layer: nn.Linear, u: nn.Linear, v: nn.Linear) -> None:
         super().__init__()
         self.layer, self.u, self.v = layer, u, v

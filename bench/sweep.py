@@ -1,10 +1,10 @@
 """A whole sweep of a benchmark set's size: projected from timed stages, or run from a cold start."""
 
 import os
-import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from bench.workloads import SHORT_RUN, Bench
 from vpet_fast import config, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, Images, open_dataset
-from vpet_fast.engine import train
+from vpet_fast.diagnostics import verdicts
+from vpet_fast.engine import infer, train
 from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import Scheduler
@@ -68,14 +69,14 @@ def project(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str,
             key=lambda t: (t.lr, t.rank, t.drop_path),
         )
         images = jobs[0].trial.steps * jobs[0].trial.batch * len(jobs[0].trial.augment.split("+")) * len(jobs)
-        stretch = (
-            trials[0].steps / jobs[0].trial.steps
-        )  # must not make ours compile where the real job would not
+        # The longer trial must not make ours compile where the real job would not.
+        stretch = trials[0].steps / jobs[0].trial.steps
         limits = {name: stretch * getattr(train, name) for name in ("WORTH_COMPILING", "WORTH_FUSING")}
         with mock.patch.multiple(train, **limits):
             add("training", images, benches[jobs[0].backbone.name].train(trials))
     for (name, peft), images in inferred.items():
-        add("inference", images, benches[name].infer(peft, fp32=False))
+        compiled = images * builder.backbones[name].arch.flops >= infer.WORTH_COMPILING
+        add("inference", images, benches[name].infer(peft, fp32=False, compiled=compiled))
     width = builder.backbones[builder.student[0]].arch.width
     sides = validators.contenders(1, bench.runtime.device, len(data.validation), width, len(data.classes))
     for side, call in sides.items():
@@ -92,7 +93,7 @@ def project(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str,
 
 
 def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any]:
-    """Ours for real, on generated images and random weights, with empty caches of ours and the compilers'."""
+    """Runs our sweep on generated images and random weights. Our cache and the compilers' start empty."""
     rng = np.random.default_rng(0)
 
     def generated(split: str) -> Images:
@@ -112,16 +113,21 @@ def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any
     with tempfile.TemporaryDirectory() as folder:
         cold = {name: str(Path(folder, name)) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         with mock.patch.dict(os.environ, cold):
+            verdicts.remember(bench.runtime, Path(folder), verdicts.recall(bench.runtime, None))  # not timed
             start = time.perf_counter()
             scheduler = Scheduler(open_launcher(Cache(folder), str(bench.runtime.device)))
             scheduler.run(partial(stages, create_builder(data, settings, bench.runtime.precision)))
-            result = {"ours_seconds": round(time.perf_counter() - start), "stages": dict(scheduler.seconds)}
+            result = {
+                "ours_seconds": round(time.perf_counter() - start),
+                "stages": {title: round(s, 1) for title, s in scheduler.seconds.items()},
+            }
     return result | ({"peak_mib": torch.cuda.max_memory_reserved() >> 20} if bench.runtime.gpu else {})
 
 
 def measure(
-    bench: Bench, dataset: str, shots: int | None, preset: str, names: str | None, real: bool
-) -> dict[str, Any]:
+    bench: Bench, dataset: str, shots: int | None, preset: str, names: str | None, real: bool, projected: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields our own run if `real`, and then the projection if `projected`, which takes minutes more."""
     settings = recipes.resolve(preset=preset, backbones=names, image_size=bench.image_size)
     with tempfile.TemporaryDirectory() as folder:
         data = open_dataset(dataset, download=False, shots=shots, cache_dir=Path(folder))
@@ -131,12 +137,12 @@ def measure(
         "preset": preset,
         "backbones": settings.backbones,
     }
-    if not real:
-        return result | project(bench, data, settings)
-    result |= run(bench, data, settings)
-    print(f"sweep, before the projection: {result}", file=sys.stderr)  # which takes minutes more
-    torch._dynamo.reset()
+    if real:
+        yield "sweep", result | (ours := run(bench, data, settings))
+        torch._dynamo.reset()
+    if not projected:
+        return
     result |= project(bench, data, settings)
-    return result | {
-        "over_projected_peer": round(result["peer_projected_seconds"] / result["ours_seconds"], 2)
-    }
+    if real:
+        result["over_projected_peer"] = round(result["peer_projected_seconds"] / ours["ours_seconds"], 2)
+    yield "projected sweep", result

@@ -17,11 +17,13 @@ WARM_UP = 3  # calls; the third captures a CUDA graph
 
 @dataclass
 class Contender:
+    """One side of a race: a call to time, and how much work that call does."""
+
     call: Callable[[], object]
     work: float = 1  # images, or bytes, in one call
     warm_up: int = WARM_UP
     details: dict[str, Any] = field(default_factory=dict)
-    seconds: float = 0  # of a warm call, roughly; 0 until `warm`
+    seconds: float = 0  # roughly what a warm call takes; 0 until `warm` has run
 
     def time(self, runtime: Runtime, calls: int = 1) -> float:
         runtime.synchronize()

@@ -1,10 +1,12 @@
 """Training and inference on random weights and generated images: ours, the peer, and fp32."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from vpet_fast import encoders
 from vpet_fast.config import Trial
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders import Encoder, create_encoder
-from vpet_fast.engine import InferenceModel, TrainingData, stack, stack_depth
+from vpet_fast.engine import InferenceModel, TrainingData, infer, stack, stack_depth
 from vpet_fast.engine.train import LONG_RUN
 from vpet_fast.jobs.training import image_passes
 from vpet_fast.objectives import OBJECTIVES, Batch, Sizes, Step
@@ -31,6 +33,8 @@ SHORT_RUN = LONG_RUN - 1  # like a real teacher, whose augmentation is not compi
 
 @dataclass
 class Bench:
+    """The backbone, device and effort of one benchmark run, and the workloads that it can time."""
+
     backbone: str
     image_size: int
     classes: int
@@ -190,7 +194,9 @@ class Bench:
         sides = {"ours": Contender(ours, len(pixels)), "peer": fastest(make, runtime, self.search)}
         return race(sides, runtime, self.rounds)
 
-    def infer(self, peft: str, fp32: bool = True, count: int | None = None) -> dict[str, Any]:
+    def infer(
+        self, peft: str, fp32: bool = True, count: int | None = None, compiled: bool = True
+    ) -> dict[str, Any]:
         """Images a second. Ours reads uint8 from the host and returns features and logits to it."""
         gpu, tuner, rng = self.runtime.gpu, TUNERS[peft], torch.Generator().manual_seed(0)
         model = self.plain(Trial(peft, 0)).eval()
@@ -218,5 +224,15 @@ class Bench:
         ours = InferenceModel(
             self.encoder, tuner, params | tuner.init_head(self.encoder.arch.width, self.classes, rng)
         )
-        contenders = {"ours": Contender(lambda: list(ours.stream(pixels)), len(pixels), warm_up=1)} | others
+
+        def stream(compiled: bool) -> Contender:
+            def call() -> None:
+                with mock.patch.object(infer, "WORTH_COMPILING", 0 if compiled else math.inf):
+                    list(ours.stream(pixels))
+
+            return Contender(call, len(pixels), warm_up=1)
+
+        if fp32 and compiled and self.runtime.uses("compile"):
+            others["ours_uncompiled"] = stream(False)
+        contenders = {"ours": stream(compiled)} | others
         return race(contenders, self.runtime, self.rounds, self.encoder.arch.flops, memory=fp32)

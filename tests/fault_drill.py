@@ -23,8 +23,8 @@ from typing import Any
 import click
 from tqdm import tqdm
 
+import tiny
 import vpet_fast
-from bench import tiny
 from vpet_fast.cache import Cache
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)

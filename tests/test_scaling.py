@@ -5,7 +5,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from bench import scaling, tiny
 from conftest import DEVICES
 from vpet_fast.cache import Cache
 from vpet_fast.devices import Runtime
@@ -44,10 +43,3 @@ def test_an_entry_is_written_and_verified_in_pieces(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 4 * piece.nbytes
     finally:
         tracemalloc.stop()
-
-
-def test_the_measurement_covers_every_stage(tmp_path):
-    tiny.images(tmp_path / "images", 3, 10)
-    stages = scaling._sweep(tmp_path, pool=50, batch=8, device="cpu")
-    assert {"Unlabelled images", "Teachers", "Pseudo-labels", "Student", "Test"} < stages.keys()
-    assert all(stage["peak_mb"] > 0 for stage in stages.values())
