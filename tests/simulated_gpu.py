@@ -15,6 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 
 from vpet_fast.devices import faiss_index, graphs, paths
 from vpet_fast.diagnostics import selftest
@@ -83,8 +85,10 @@ def install(patch, *faults):
     patch.setattr(
         graphs, "torch", SimpleNamespace(cuda=cuda, _C=SimpleNamespace(_cuda_endAllocateToPool=_raise))
     )
+    lazy = aot_autograd(fw_compiler=nop, bw_compiler=_raise)  # fails after the compiled call has returned
     changes = {
         "compile raises": ("torch.compile", lambda f, **options: real_compile(f, backend=_raise, **options)),
+        "backward raises": ("torch.compile", lambda f, **options: real_compile(f, backend=lazy, **options)),
         "compile hangs": ("torch.compile", _hang),
         "capture raises": ("vpet_fast.devices.graphs.GraphRunner._capture", real_capture),
         "capture aborts": ("vpet_fast.devices.graphs.GraphRunner._capture", _abort),

@@ -313,4 +313,4 @@ def test_blocks_draw_together_what_each_would_alone(tiny_dino, peft):
     net, keys = network(tiny_dino), torch.arange(6).view(3, 2)
     params = stacked(*(random_params(net, peft, seed=seed) for seed in range(2)))
     inputs = PIXELS.expand(2, *PIXELS.shape), TUNERS[peft], params, keys, torch.full((2, 2), 0.3)
-    assert net.features(*inputs).equal(net.features(*inputs, compiled=True))  # which a CPU does not compile
+    assert_close(net.features(*inputs), net.features(*inputs, compiled=True))  # whose blocks draw alone

@@ -31,6 +31,7 @@ def forget():
     paths.switched_off.clear()
     for cached in (Runtime.on, guard.prove, selection.say_once, runtime._compile):
         cached.cache_clear()
+    torch._dynamo.reset()
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +86,13 @@ def lines_about(path, caplog):
 
 @pytest.mark.parametrize(
     ("fault", "path"),
-    [("launch", "triton"), ("compile", "compile"), ("capture", "graphs"), ("faiss", "faiss")],
+    [
+        ("launch", "triton"),
+        ("compile", "compile"),
+        ("backward", "compile"),
+        ("capture", "graphs"),
+        ("faiss", "faiss"),
+    ],
 )
 def test_a_path_that_raises_in_a_sweep_is_dropped_with_one_line(
     gpu, sweep, plain, tmp_path, caplog, fault, path

@@ -22,6 +22,7 @@ def reference(
     col_scale: Tensor | None,  # [D]
     mask: Mask | None,  # [T, M, r]
 ) -> Tensor:
+    """`adapter` in plain PyTorch."""
     hidden = dropout(linear(x, Linear(down, down_bias)).relu(), mask)
     # With the bias as one more hidden unit, both scales go on small tensors and one product does the rest.
     hidden = torch.cat([hidden, torch.ones_like(hidden[..., :1])], -1)

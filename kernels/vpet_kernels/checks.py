@@ -110,10 +110,12 @@ def implementations(name: str) -> tuple[Callable, Callable]:
 
 
 def example(name: str, device: torch.device, dtype: torch.dtype, size: Size) -> Arguments:
+    """Seeded arguments for the operation `name`."""
     return OPS[name](_Draw(size, device, dtype))
 
 
 def differentiable(arguments: Arguments) -> dict[str, Tensor]:
+    """The arguments that get a gradient."""
     return {key: x for key, x in arguments.items() if isinstance(x, Tensor) and x.requires_grad}
 
 

@@ -7,6 +7,7 @@ from vpet_kernels import dispatch
 
 
 def reference(first: Tensor, second: Tensor, rows: int, cols: int) -> Tensor:
+    """`contingency` in plain PyTorch."""
     trials = len(first)
     cells = (torch.arange(trials, device=first.device)[:, None] * rows + first) * cols + second
     return cells.flatten().bincount(minlength=trials * rows * cols).view(trials, rows, cols)

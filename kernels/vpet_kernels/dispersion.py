@@ -16,6 +16,7 @@ def between(means: Tensor, sizes: Tensor) -> Tensor:
 
 
 def reference(points: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`dispersion` in plain PyTorch."""
     result = points.new_empty((2, len(points)), dtype=torch.float64)
     for trial, label in enumerate(labels):
         chunks = list(zip(points[trial].split(_CHUNK), label.split(_CHUNK), strict=True))

@@ -20,6 +20,7 @@ def log_factorials(total: int, device: torch.device) -> Tensor:
 
 
 def reference(row_sums: Tensor, col_sums: Tensor, total: int) -> Tensor:
+    """`expected_mi` in plain PyTorch."""
     # Groups of equal size contribute equally, and N points allow fewer than sqrt(2 N) distinct sizes.
     lf = log_factorials(total, row_sums.device)
     result = lf.new_zeros(len(row_sums))

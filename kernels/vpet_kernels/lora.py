@@ -21,6 +21,7 @@ def reference(
     mask: Mask | None,  # [T, M, D]
     packed: Packed | None = None,
 ) -> Tensor:
+    """`lora` in plain PyTorch."""
     # Dropout's scale goes on the rank-r tensor, which is a hundredth the size of x.
     low = linear(x, Linear(a)) if mask is None else linear(x * kept(mask, x.dtype), Linear(a)) / (1 - mask.p)
     # In this layout, MKL takes the gradient of `low` up to five times as fast.

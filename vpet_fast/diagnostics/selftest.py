@@ -4,9 +4,12 @@
 each path. It stops at the first failure, after which the device's state cannot be trusted.
 """
 
+import contextlib
 import faulthandler
 import json
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -159,5 +163,13 @@ def main(request: dict[str, Any]) -> None:
         passed += (path,) if verdict.state == "passed" and path != "plain" else ()
 
 
+def _die_with_parent() -> None:
+    """A worker that is killed must not leave its self-test on the GPU."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(os.getppid()).wait()
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     main(json.loads(sys.argv[1]))

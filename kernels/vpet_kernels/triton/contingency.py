@@ -24,6 +24,7 @@ def _count(
 
 
 def fused(first: Tensor, second: Tensor, rows: int, cols: int) -> Tensor:
+    """`vpet_kernels.contingency.contingency` in Triton."""
     trials, n = first.shape
     table = first.new_zeros((trials, rows, cols), dtype=torch.int64)
     with launching(first):

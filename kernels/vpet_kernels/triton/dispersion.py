@@ -50,6 +50,7 @@ def _moments(
 
 
 def fused(points: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`vpet_kernels.dispersion.dispersion` in Triton."""
     trials, n, width = points.shape
     ranked, order = labels.contiguous().sort(stable=True)
     bounds = torch.searchsorted(ranked, torch.arange(k + 1, device=labels.device).repeat(trials, 1))

@@ -41,6 +41,7 @@ def _sum_terms(
 
 
 def fused(row_sums: Tensor, col_sums: Tensor, total: int) -> Tensor:
+    """`vpet_kernels.expected_mi.expected_mi` in Triton."""
     (trials, rows), cols = row_sums.shape, col_sums.shape[1]
     lf = log_factorials(total, row_sums.device)
     partial = lf.new_empty(trials * rows, triton.cdiv(cols, _BLOCK_K))
