@@ -109,7 +109,9 @@ def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any
         validation=generated("validation"),
         test=generated("test"),
     )
-    settings = replace(settings, backbones=tuple(name if "@" in name else f"{name}@random" for name in settings.backbones))
+    settings = replace(
+        settings, backbones=tuple(name if "@" in name else f"{name}@random" for name in settings.backbones)
+    )
     with tempfile.TemporaryDirectory() as folder:
         cold = {name: str(Path(folder, name)) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         with mock.patch.dict(os.environ, cold):
