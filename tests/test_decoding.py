@@ -235,6 +235,8 @@ def test_a_jpeg_that_ends_early_is_truncated_but_a_grey_corner_is_not(mode, opti
         (GREY16 + 29300, None, "29300 to 29555"),
         (GREY16 * 257, TWELVE, "the range 0 to 4095"),
         (GREY / 255, TWELVE, "the range 0 to 4095"),
+        (GREY16, (0, 65535), "0 to 255, which the range 0 to 65535"),
+        (np.dstack([RGB, 0 * GREY]), None, "blank when laid over white"),
         (np.dstack([0 * RGB + 255, GREY]), None, "blank when laid over white"),
     ],
 )
@@ -242,6 +244,30 @@ def test_strict_reading_refuses_what_would_be_nearly_blank(source, value_range, 
     assert load_image(source, 8, value_range).shape == (3, 8, 8)
     (result,) = read_images([source], 8, value_range, strict=True)
     assert cause in result.reason
+
+
+def hairline():
+    canvas = np.zeros((400, 400, 4), np.uint8)
+    canvas[200, 200, 3] = 255
+    return canvas
+
+
+@pytest.mark.parametrize(
+    ("source", "value_range", "shade"),
+    [
+        (GREY16 // 32, TWELVE, 0),
+        (GREY16 // 4 + 100, (0, 65535), 0),
+        (GREY16 // 32, None, 0),
+        (65535 - GREY16, None, 255),
+        (65535 - GREY16, (0, 65535), 255),
+        (GREY / 255_000, None, 0),
+        (GREY / 255_000, (0, 1), 0),
+        (np.zeros((9, 9, 4), np.uint8), None, 255),
+        (hairline(), None, 255),
+    ],
+)
+def test_strict_reading_accepts_what_is_simply_dark_or_white(source, value_range, shade):
+    assert (load_image(source, 8, value_range, strict=True) == shade).all()
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

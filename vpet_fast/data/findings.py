@@ -50,7 +50,12 @@ def pixel_notes(
             f"8 bits, signed or float ({len(deep):,} here). {_SET_RANGE} sets it."
         )
         dark = black + (white - black) / 15
-        if lost := [row for row, e in extents.items() if e.misses(value_range) or e.low < e.high <= dark]:
+        lost = [
+            row
+            for row, e in extents.items()
+            if e.is_clipped(value_range) or e.is_flat(value_range) or e.low < e.high <= dark
+        ]
+        if lost:
             notes.append(f"Nearly all black or all white in this value range: {names(lost)}.")
     elif train[deep].any():
         notes.append("The images have several sample types, and each is read in its type's own value range.")

@@ -104,8 +104,16 @@ def alpha_histogram(decoded: Decoded, value_range: ValueRange | None) -> np.ndar
 
 
 def is_blank(decoded: Decoded, pixels: np.ndarray, value_range: ValueRange | None) -> bool:
-    """True if the `pixels` made of `decoded` under `value_range` are white and the image is not opaque."""
-    return bool(pixels.min() >= 254 and alpha_histogram(decoded, value_range)[:255].any())
+    """True if `decoded` holds a picture that vanishes when it is laid over white.
+
+    `pixels` are the resized image under `value_range`. They rule out most images at no cost.
+    """
+    if pixels.min() < 254 or not alpha_histogram(decoded, value_range)[:255].any():
+        return False
+    if any(np.min(band.getextrema()) < 254 for band in bands(decoded, value_range)):
+        return False  # a thin line, which only resizing loses
+    extremes = np.array([with_alpha(part).getextrema() for part, _ in _parts(decoded, value_range)])
+    return bool(np.ptp(extremes, axis=(0, 2)).any())  # an empty canvas has no picture to lose
 
 
 def _parts(decoded: Decoded, value_range: ValueRange | None) -> Iterator[tuple[Image.Image, bytes | None]]:
@@ -133,8 +141,14 @@ def _boxes(size: tuple[int, int], orientation: int) -> list[Box]:
 
 
 def _check_fit(samples: Samples, value_range: ValueRange | None) -> None:
+    """Refuses `samples` that seem to be on another scale than `value_range`. Merely dark ones pass."""
     extent, applied = samples.extent(), samples.resolve(value_range)
-    if extent.misses(applied) or (value_range is None and extent.is_faint(applied)):
+    if value_range is None:
+        other_scale = extent.is_faint(applied)
+    else:  # floats from 0 to 1 for a model of integers, or 8-bit data for a model of 16 bits
+        unit = samples.color.dtype.kind == "f" and extent.low >= 0 and extent.high <= 1
+        other_scale = extent.is_flat(applied) and ((unit and applied[1] >= 255) or extent.fills(255))
+    if other_scale or extent.is_clipped(applied):
         raise ValueError(
             f"has values from {span((extent.low, extent.high))}, which the range {span(applied)} "
             "would leave nearly blank; give the value range of such images"

@@ -23,17 +23,28 @@ class Extent(NamedTuple):
     median: float
     high: float
 
-    def misses(self, value_range: ValueRange) -> bool:
-        """True if the image has detail, but `value_range` turns most or all of it into one shade."""
+    def is_clipped(self, value_range: ValueRange) -> bool:
+        """True if the image has detail, but most or all of it lies outside `value_range`."""
         black, white = value_range
         outside = self.high <= black or self.low >= white or self.median > white + (white - black)
-        return self.low < self.high and (outside or self.high - self.low <= (white - black) / 255)
+        return self.low < self.high and outside
 
-    def is_faint(self, value_range: ValueRange) -> bool:
-        """True if the image spans under a 16th of `value_range`, or uses at most 14 of its 16 bits."""
-        black, white = value_range
-        dark = white == 65535 and self.high < 2**14
-        return self.low < self.high and (dark or self.high - self.low < (white - black) / 16)
+    def is_flat(self, value_range: ValueRange) -> bool:
+        """True if the image has detail, but `value_range` turns all of it into one shade."""
+        return 0 < self.high - self.low <= (value_range[1] - value_range[0]) / 255
+
+    def fills(self, white: float) -> bool:
+        """True if the values lie between 0 and `white`, and span over half of that."""
+        return self.low >= 0 and self.high <= white and self.high - self.low > white / 2
+
+    def is_faint(self, own_range: ValueRange) -> bool:
+        """True if a file whose `own_range` is 16 bits may hold fewer: it uses 14 at most, or a narrow band.
+
+        An image that is nearly black at every depth, or nearly white at 16 bits, leaves no such doubt.
+        """
+        if own_range[1] != 65535 or self.high < 2**5 or self.low >= 2**16 - 2**12:
+            return False
+        return self.low < self.high and (self.high < 2**14 or self.high - self.low < 2**12)
 
 
 @dataclass(frozen=True)
