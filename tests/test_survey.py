@@ -307,7 +307,7 @@ def sweep_error(root, cache, **options):
 
 def test_inspect_reports_exactly_the_error_of_a_sweep_with_the_same_options(root, tmp_path):
     write(root, files(folders=["train/a", "train/b"] * 4 + ["test/a"]) | {"train/a/bad.png": b"?"})
-    cases = [{}, {"needs_unlabeled": False}, {"shots": 9}, {"shots": 1, "seed": -1}]
+    cases = [{"shots": 0}, {"needs_unlabeled": False}, {"shots": 9}, {"shots": 1, "seed": -1}]
     cases += [{"shots": 2, "seed": seed} for seed in range(8)]
     errors = [sweep_error(root, tmp_path / "cache", **options) for options in cases]
     assert [inspect_dataset(root, tmp_path / "cache", **options).problems for options in cases] == errors
@@ -320,9 +320,19 @@ def test_the_inspect_command_takes_a_sweeps_options(root, tmp_path):
         return CliRunner().invoke(inspect, [str(root), "--cache", str(tmp_path / "cache"), *options])
 
     write(root, files(lambda pixels: tiff(pixels.astype(np.int16) - 128), ["a", "b"] * 8))
-    assert "--shots N" in run().stderr
-    assert "Unreadable" not in run().stdout
+    plain = run()
+    assert plain.exit_code == 0
+    assert plain.stdout.endswith("A sweep needs --shots N. Nothing else here would stop it.\n")
+    assert "Unreadable" not in plain.stdout
+    assert "did you mean 'labeled-only'" in str(run("--method", "labeled_only").exception)
     assert "value range is -128 to 127" in run("--shots", "2").stdout
     assert run("--method", "labeled-only").exit_code == 0
     found = json.loads(run("--shots", "2", "--value-range", "-200,200", "--json").stdout)
     assert (found["value_range"], found["problems"]) == ([-200, 200], [])
+
+
+def test_without_shots_any_unreadable_image_of_fully_labelled_data_is_a_problem(root, tmp_path):
+    write(root, files(folders=["a", "b"] * 8) | {"a/bad.png": b"?"})
+    found = inspect_dataset(root, tmp_path / "cache")
+    assert found.needs_shots
+    assert found.problems == (f"Labelled or test images cannot be read: {root / 'a/bad.png'}.",)

@@ -28,11 +28,17 @@ def inspect(path: str, method: str | None, cache: Path | None, as_json: bool, **
     """Check a data set without training on it.
 
     Decodes every image, counts classes and splits, and lists unreadable files and duplicates.
-    Exits with status 1 if a sweep with the same options would stop.
+    Exits with status 1 if a sweep with the same options would stop. Fully labelled data
+    needs no --shots here: a note says that a sweep does.
     """
     from vpet_fast.cache import default_cache
     from vpet_fast.data import inspect_dataset
 
+    if method not in (None, "labeled-only"):  # listing the methods imports PyTorch
+        from vpet_fast.config import choose
+        from vpet_fast.recipes.builder import methods
+
+        choose("method", method, methods())
     needs_unlabeled = method != "labeled-only"
     found = inspect_dataset(path, cache or default_cache(), needs_unlabeled=needs_unlabeled, **asked)
     if as_json:
@@ -60,5 +66,7 @@ def _lines(found: "Inspection") -> Iterator[str]:
         if items:
             yield f"\n{title} ({len(items):,})"
             yield from (f"  {item}" for item in items)
-    if not found.problems:
+    if not found.problems and found.needs_shots:
+        yield "\nA sweep needs --shots N. Nothing else here would stop it."
+    elif not found.problems:
         yield "\nNothing here would stop a sweep."

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vpet_fast.data.dataset import check_request, prepare, select, without_folder
+from vpet_fast.data.dataset import check_request, is_fully_labeled, prepare, select, without_folder
 from vpet_fast.data.decode import Unreadable, ValueRange, parse_value_range
 from vpet_fast.data.images import Images
 from vpet_fast.data.sources.catalog import StrPath, read_source
-from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION
+from vpet_fast.data.splits import TEST, TRAIN, UNLABELED, VALIDATION, some
 from vpet_fast.errors import VPetError
 
 
@@ -28,6 +28,7 @@ class Inspection:
     overlaps: tuple[tuple[str, ...], ...]  # those in both training and test data
     notes: tuple[str, ...]
     problems: tuple[str, ...]  # the first is the error that a sweep would stop with
+    needs_shots: bool  # every image has a label and no shots were given, so one shot was checked
 
 
 def inspect_dataset(
@@ -45,7 +46,8 @@ def inspect_dataset(
 ) -> Inspection:
     """Takes a sweep's steps up to training, decodes every image, and reports what is there and what is wrong.
 
-    `path` is what `open_dataset` calls `name_or_path`. The other arguments are the same as there.
+    `path` is what `open_dataset` calls `name_or_path`. The other arguments are the same as there, except that
+    fully labelled data may come without `shots`. It is then checked for one shot and any seed.
     """
     value_range, cache_dir = parse_value_range(value_range), Path(cache_dir)
     given, shots = read_source(
@@ -57,6 +59,8 @@ def inspect_dataset(
         path_column=path_column,
         label_column=label_column,
     )
+    if needs_shots := shots is None and needs_unlabeled and is_fully_labeled(given):
+        shots = 1
     problems, data = [], None
     splits = replace(given, images=replace(given.images, value_range=value_range))
     try:
@@ -71,7 +75,11 @@ def inspect_dataset(
         problems.append(str(error))
 
     unreadable = _unreadable(splits.images)
-    if data is not None:
+    if needs_shots and unreadable:  # a seed may draw any of them
+        problems.append(
+            f"Labelled or test images cannot be read: {some([item.name for item in unreadable])}."
+        )
+    elif data is not None:
         causes = {item.name: item.reason for item in unreadable}
         drawn = {"labeled": data.labeled, "test": data.test, "validation": data.validation}
         skipped = {
@@ -95,6 +103,9 @@ def inspect_dataset(
         split: np.bincount(given.labels[masks[split]], minlength=len(splits.classes)).tolist()
         for split in ("labeled", "test")
     }
+    notes = data.notes if data else tuple(without_folder(note, splits.images) for note in splits.notes)
+    if needs_shots:
+        notes += ("Every image has a label, so a sweep needs --shots N.",)
     return Inspection(
         source=splits.source,
         classes={
@@ -106,8 +117,9 @@ def inspect_dataset(
         duplicates=tuple(map(splits.names, splits.twins)),
         conflicts=tuple(map(splits.names, splits.conflicts())),
         overlaps=tuple(map(splits.names, splits.overlaps())),
-        notes=data.notes if data else tuple(without_folder(note, splits.images) for note in splits.notes),
+        notes=notes,
         problems=tuple(problems),
+        needs_shots=needs_shots,
     )
 
 
