@@ -305,3 +305,52 @@ def test_what_is_no_data_set_is_named_for_what_it_is(root, read):
         read(shutil.make_archive(root, "zip", root))
     with pytest.raises(VPetError, match="is one image"):
         read(put(root / "a.mpo", 0))
+
+
+def test_a_text_list_that_contradicts_the_folders_stops_until_it_has_a_header(root, read):
+    place(root, {"batch1": "c0 d0", "batch2": "c1 d1"})
+    lines = "".join(f"batch{int(key[1]) + 1}/{key}.png {label}\n" for key, label in PETS.items())
+    (root / "labels.txt").write_text(lines)
+    with pytest.raises(VPetError, match=r"labels\.txt needs a header row.*If the folders are the classes"):
+        read(root)
+    (root / "labels.txt").write_text(f"path label\n{lines}")
+    assert meaning(read(root)) == TRAINING
+
+
+@pytest.mark.parametrize(
+    "text", ["cat\nsled dog\n", "cat/c0.png\n", "cat/c0.png 0\ncat/c1.png 0\ndog/d0.png 1\ndog/d1.png 1"]
+)
+def test_a_text_list_that_adds_nothing_leaves_the_class_folders_alone(root, read, text):
+    (place(root, {"cat": "c0 c1", "dog": "d0 d1"}) / "labels.txt").write_text(text)
+    assert meaning(read(root)) == TRAINING
+
+
+def test_a_split_with_an_unknown_name_does_not_become_a_class(root, read):
+    place(root, {"trainval/cat": "c0 c1", "trainval/dog": "d0 d1", "test/cat": "c2", "test/dog": "d2"})
+    with pytest.raises(VPetError, match=r"could be trainval and test, or .*\(cat, dog\)"):
+        read(root)
+    (root / "trainval").rename(root / "train")
+    assert meaning(read(root)) == TRAINING | TESTS
+
+
+def test_a_split_folder_that_was_unpacked_into_itself_is_named(root, read):
+    place(root, {"train/train/cat": "c0", "train/train/dog": "d0", "test/test/cat": "c2"})
+    with pytest.raises(VPetError, match=r"all its labelled images are in .*train.train; if"):
+        read(root)
+
+
+def test_a_label_that_is_also_spelled_as_a_float_stops(root, read):
+    place(root, {".": "c0 c1 d0 d1"})
+    with pytest.raises(VPetError, match=r"'0' and '0\.0' could be one class or two"):
+        read(table(root / "t.csv", "path,label", labels={"c0": "0", "c1": "0.0", "d0": "1", "d1": "1"}))
+
+
+def test_placeholders_are_not_taken_for_test_labels(root, read):
+    withheld = [f"t{number}" for number in range(5)]
+    place(root, {"train": "c0 c1 d0 d1", "test": " ".join(withheld)})
+    table(root / "train.csv", "id,label", labels={key: int(pet == "dog") for key, pet in PETS.items()})
+    table(root / "test.csv", "id,label", labels=dict.fromkeys(withheld, 0))
+    with pytest.raises(VPetError, match="all 5 test images have the label '0'"):
+        read(root)
+    table(root / "test.csv", "id,label", labels=dict.fromkeys(withheld, -1))
+    assert sorted(read(root).labels) == [-1] * 5 + [0, 0, 1, 1]

@@ -81,6 +81,8 @@ def read_csv(
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """Read a table that may have title rows, and commas, semicolons, tabs or bars between its cells.
 
+    In a .txt file they may also be spaces.
+
     Args:
         path: The file.
         is_header: Recognises the header by its cells. If it accepts no row, the widest one is taken.
@@ -90,7 +92,7 @@ def read_csv(
     """
     splittings = []
     for number, line in enumerate(itertools.islice(read_lines(path), HEADER_LINES), 1):
-        for delimiter in ",;\t|":
+        for delimiter in ",;\t| " if path.suffix.lower() == ".txt" else ",;\t|":
             reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
             cells = [_unescape(cell.strip()) for cell in next(reader)]
             if len(cells) > MAX_COLUMNS:

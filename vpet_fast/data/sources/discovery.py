@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ MAX_TABLES = 20
 SAMPLE_ROWS, SAMPLE_COLUMNS, FEW_ROWS = 1000, 100, 20
 _USUAL_NAME = re.compile(r"labels?|metadata|annotations?", re.IGNORECASE)
 _IMAGE_NAME = re.compile("|".join(rf"\w{re.escape(suffix)}\b" for suffix in SUFFIXES).encode(), re.IGNORECASE)
+_LIST_LINE = re.compile(rb"^\S*(?:%b)[ \t,;|]+\S" % _IMAGE_NAME.pattern, re.IGNORECASE | re.MULTILINE)
 # `predict` and `pseudo-labels` start their headers like this.
 _GUESSES = (["path", "label", "confidence"], ["path", "label", "agreement"])
 
@@ -105,7 +107,7 @@ def _candidates(layout: FolderLayout) -> list[Path]:
     """The tables in the top two levels, and those with a usual name at any depth."""
     by_folder = defaultdict(list)
     for name in layout.other_files:
-        if name.lower().endswith((*records.SUFFIXES, ".xlsx", ".xls", ".ods")):
+        if name.lower().endswith((*records.SUFFIXES, ".xlsx", ".xls", ".ods")) or _is_label_list(name):
             by_folder[Path(name).parent].append(Path(name))
     candidates = []
     for folder, files in by_folder.items():
@@ -119,6 +121,14 @@ def _candidates(layout: FolderLayout) -> list[Path]:
 
 def _has_usual_name(file: Path) -> bool:
     return bool(_USUAL_NAME.fullmatch(file.stem) or role_of(file.stem))
+
+
+def _is_label_list(name: str) -> bool:
+    """True for a text file such as labels.txt whose lines start with an image's name and go on."""
+    if name.lower().endswith(".txt") and _has_usual_name(file := Path(name)):
+        with suppress(OSError), file.open("rb") as stream:
+            return bool(_LIST_LINE.search(stream.read(2**12)))
+    return False
 
 
 def _is_guesses(table: LabelTable, layout: FolderLayout) -> bool:

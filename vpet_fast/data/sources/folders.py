@@ -77,7 +77,9 @@ class FolderLayout:
                         f"{self.root / name} could be a class or the {role_of(name)} images; "
                         "put the class folders in a labeled/ folder"
                     )
-        if len(self.classes) == 1 and self._nested:
+        if "labeled" not in self.splits:
+            self._check_for_splits_as_classes()
+        if self._nested and len({entry.label for entry in self.entries if entry.part == TRAIN} - {None}) == 1:
             raise VPetError(
                 f"{self.root} needs at least 2 classes, but all its labelled images are in "
                 f"{self._nested[0]}; if the folders in that one are the classes, move them up or pass it"
@@ -95,6 +97,18 @@ class FolderLayout:
             "The classes are the top folders ({}), not the folders inside them.": self._nested,
         }
         return [text.format(some(relative(paths, self.root))) for text, paths in findings.items() if paths]
+
+    def _check_for_splits_as_classes(self) -> None:
+        """Refuses top folders such as trainval/ and test/ that hold folders of the same names."""
+        inner = {folder: {path.name for path in list_folder(folder)[1]} for folder in self._nested}
+        for folder in filter(lambda folder: role_of(folder.name), inner):
+            for other in inner:
+                if other != folder and len(shared := inner[folder] & inner[other]) > 1:
+                    raise VPetError(
+                        f"{self.root}: the classes could be {other.name} and {folder.name}, or the folders "
+                        f"that both hold ({some(sorted(shared))}); name the training images' folder train/, "
+                        "or put the class folders in a labeled/ folder"
+                    )
 
     def _add_split(self, folder: Path, role: str) -> None:
         if role in ("unlabeled", "validation"):

@@ -46,7 +46,13 @@ def build(root: Path, source: str, entries: list[ListedImage], notes: list[str],
     classes = sorted({names[label] for _, label, part in entries if part == TRAIN and label in names})
     if not names:
         raise no_labels(root, len(entries), notes)
-    if unknown := sorted(set(names.values()) - set(classes)):
+    spellings = set(names.values())
+    if floats := sorted(n for n in spellings if re.fullmatch(r"\d+\.0", n) and n[:-2] in spellings):
+        raise VPetError(  # pandas writes whole numbers as floats in a column that has empty cells
+            f"{root}: the labels {floats[0][:-2]!r} and {floats[0]!r} could be one class or two; "
+            "spell them alike, or give one another name"
+        )
+    if unknown := sorted(spellings - set(classes)):
         raise VPetError(f"{root}: test classes without a labelled image: {some([*map(repr, unknown)])}")
     alike = defaultdict(list)
     for name in classes:

@@ -1,6 +1,7 @@
 """A user's own data set: a label table, a folder of classes or splits, or a folder with label tables."""
 
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from vpet_fast.data.sources.label_tables import Columns, read_label_table
 from vpet_fast.data.sources.listing import ListedImage, build, no_labels
 from vpet_fast.data.sources.locating import ImageFinder, locate
 from vpet_fast.data.sources.roles import PARTS, parse_name, role_of
-from vpet_fast.data.splits import TRAIN, VALIDATION, Splits, some
+from vpet_fast.data.splits import TEST, TRAIN, VALIDATION, Splits, some
 from vpet_fast.data.walk import is_image, relative, unsupported, walk
 from vpet_fast.errors import VPetError
+
+_PLACEHOLDER_ROWS = 5  # Fewer test images may have one class by chance.
 
 
 def read_table(file: Path, columns: Columns, cache_dir: Path) -> Splits:
@@ -124,6 +127,7 @@ def _combine(
 ) -> tuple[list[ListedImage], list[str]]:
     """The images of a folder that has label tables, and the notes on how it was read."""
     listed = _listed(tables, finder)
+    _check_placeholders(layout, listed, names)
     paths = {entry.path for entry in listed}
     in_folders = {entry.path: entry for entry in layout.entries}
     of_folder = {
@@ -173,6 +177,18 @@ def _combine(
     note += ", not from the names of folders" * bool(conflicts)
     note += f"; the {len(unlisted):,} images not listed there are unlabelled" * bool(unlisted)
     return listed + unlisted, [f"{note}."]
+
+
+def _check_placeholders(layout: FolderLayout, listed: list[ListedImage], names: str) -> None:
+    """Refuses a test set that a table fills with one value, as competitions do for labels they withhold."""
+    labels = [entry.label for entry in listed if entry.part == TEST]
+    label = labels[0] if len(labels) >= _PLACEHOLDER_ROWS and len(set(labels)) == 1 else None
+    if label and not re.fullmatch(r"-1(\.0+)?", label) and role_of(label) != "unlabeled":
+        raise VPetError(
+            f"{layout.root}: all {len(labels):,} test images have the label {label!r} in {names}. If that is "
+            "a placeholder, remove those rows; if it is their class, pass one table with a split column "
+            "as --dataset"
+        )
 
 
 def _plain(label: str) -> str:
