@@ -12,6 +12,7 @@ import pytest
 
 from image_files import fill, png, put
 from vpet_fast.data import write_csv
+from vpet_fast.data.sources import discovery
 from vpet_fast.data.sources.catalog import read_path
 from vpet_fast.errors import VPetError
 
@@ -354,3 +355,11 @@ def test_placeholders_are_not_taken_for_test_labels(root, read):
         read(root)
     table(root / "test.csv", "id,label", labels=dict.fromkeys(withheld, -1))
     assert sorted(read(root).labels) == [-1] * 5 + [0, 0, 1, 1]
+
+
+def test_a_table_with_unknown_columns_stops_although_it_is_sorted_by_class(root, read, monkeypatch):
+    monkeypatch.setattr(discovery, "SAMPLE_ROWS", 8)
+    labels = {f"batch{n % 2}/{n}": "cat" if n < 8 else "dog" for n in range(16)}
+    table(place(root, {".": " ".join(labels)}) / "animals.csv", "photo,species", labels=labels)
+    with pytest.raises(VPetError, match="found 'photo', 'species'"):
+        read(root)

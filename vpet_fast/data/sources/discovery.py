@@ -1,6 +1,7 @@
 """Decides which of the files in a data set's folder are its label tables."""
 
 import itertools
+import random
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -18,8 +19,8 @@ from vpet_fast.errors import VPetError
 
 # A folder with more tables than this has one for each image, and those are not label tables.
 MAX_TABLES = 20
-# This much of a table with unknown columns is examined.
-SAMPLE_ROWS, SAMPLE_COLUMNS, FEW_ROWS = 1000, 100, 20
+# This much of a table with unknown columns is examined. The rows are drawn from its first READ_ROWS.
+SAMPLE_ROWS, SAMPLE_COLUMNS, READ_ROWS, FEW_ROWS = 1000, 100, 200_000, 20
 _USUAL_NAME = re.compile(r"labels?|metadata|annotations?", re.IGNORECASE)
 _IMAGE_NAME = re.compile("|".join(rf"\w{re.escape(suffix)}\b" for suffix in SUFFIXES).encode(), re.IGNORECASE)
 _LIST_LINE = re.compile(rb"^\S*(?:%b)[ \t,;|]+\S" % _IMAGE_NAME.pattern, re.IGNORECASE | re.MULTILINE)
@@ -157,9 +158,10 @@ def _may_hold_labels(file: Path, layout: FolderLayout, finder: ImageFinder) -> b
     """True if a table with unknown columns names these images, and may give them other classes."""
     header, rows = records.read_records(file, lambda row: False)
     try:
-        cells = [cell for _, cell in itertools.islice(rows, SAMPLE_ROWS)]
+        cells = [cell for _, cell in itertools.islice(rows, READ_ROWS)]
     except VPetError:
         return _looks_like_labels(file)
+    cells = random.Random(0).sample(cells, min(len(cells), SAMPLE_ROWS))  # A table is often sorted by class.
     columns = [[str(cell(at) or "") for cell in cells] for at in range(min(len(header), SAMPLE_COLUMNS))]
 
     def names_images(column: list[str]) -> bool:
