@@ -79,10 +79,11 @@ class FolderLayout:
                     )
         if "labeled" not in self.splits:
             self._check_for_splits_as_classes()
-        if self._nested and len({entry.label for entry in self.entries if entry.part == TRAIN} - {None}) == 1:
+        trained = {entry.label for entry in self.entries if entry.part == TRAIN} - {None}
+        if len(trained) == 1 and (nested := [folder for folder in self._nested if folder.name in trained]):
             raise VPetError(
                 f"{self.root} needs at least 2 classes, but all its labelled images are in "
-                f"{self._nested[0]}; if the folders in that one are the classes, move them up or pass it"
+                f"{nested[-1]}; if the folders in that one are the classes, move them up or pass it"
             )
 
     def notes(self, used: set[str]) -> list[str]:
