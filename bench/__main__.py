@@ -298,16 +298,17 @@ def gpu_(
 
 @main.command("accuracy")
 @click.option("--data", multiple=True, required=True, metavar="DIR[:SHOTS]", help="Or digits, or counting.")
-@click.option("--stress", metavar="NAME", help="Also run this one of them with a skewed and a polluted pool.")
-@click.option("--outliers", default="counting", show_default=True, metavar="DIR", help="What pollutes it.")
-@click.option("--seeds", default=3, show_default=True, help="Of the fast recipe.")
-@click.option("--paper-seeds", default=1, show_default=True)
-@click.option("--ablate", multiple=True, type=click.Choice(list(accuracy.ABLATIONS)), help="For seed 0.")
-@click.option("--full", is_flag=True, help="The presets as they are, not cut down for a CPU.")
+@click.option("--recipe", multiple=True, type=click.Choice(list(accuracy.RECIPES)), default=["small"])
+@click.option("--case", multiple=True, type=click.Choice([*accuracy.CASES, "polluted"]), default=["plain"])
+@click.option("--seeds", default=3, show_default=True)
+@click.option("--split", type=click.Choice(["test", "validation"]), default="test", help="To tabulate.")
+@click.option(
+    "--outliers", default="counting", show_default=True, metavar="DIR", help="What pollutes a pool."
+)
 @click.option("--cache", type=click.Path(path_type=Path), default=default_cache)
 @click.option("--json", "as_json", is_flag=True)
-def accuracy_(as_json: bool, **options: Any) -> None:
-    """The fast recipe's accuracy against the paper's, on class folders."""
+def accuracy_(as_json: bool, split: str, **options: Any) -> None:
+    """The presets' accuracy on class folders, beside their teachers and a plain script."""
     try:
         rows = []
         for row in accuracy.measure(**options):
@@ -315,7 +316,7 @@ def accuracy_(as_json: bool, **options: Any) -> None:
             click.echo(json.dumps(row), err=True)
     except VPetError as error:
         raise click.ClickException(str(error)) from error
-    click.echo(json.dumps(rows, indent=1) if as_json else accuracy.tables(rows))
+    click.echo(json.dumps(rows, indent=1) if as_json else accuracy.tables(rows, split))
 
 
 if __name__ == "__main__":

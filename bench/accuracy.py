@@ -1,126 +1,134 @@
-"""The accuracy of the fast recipe against the paper's, with the same backbones and image size."""
+"""The accuracy of the presets, beside their own teachers and a plain script."""
 
 import contextlib
+import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
 
 from bench import scenarios
 from vpet_fast import config, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, open_dataset
+from vpet_fast.jobs import FitHead, Train
 from vpet_fast.launch import open_launcher
-from vpet_fast.launch.scheduler import Scheduler
-from vpet_fast.recipes import create_builder
-from vpet_fast.recipes.stages import stages
+from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stage, Stages
+from vpet_fast.recipes.builder import Split
+from vpet_fast.recipes.stages import SweepResult, stages
 
-POOL = 1000
-# For a CPU. The paper's side searches only the teachers' learning rate.
-CUT: dict[str, dict[str, Any]] = {
-    "fast": {"backbones": "dinov2-s,in21k-s", "image_size": 112},
-    "paper": {
+RECIPES: dict[str, dict[str, Any]] = {
+    "small": {"preset": "small"},
+    "instant": {"preset": "instant"},
+    "fast": {"preset": "fast"},
+    "paper": {"preset": "paper"},
+    # With the backbones of `small`, and a search over the teachers' learning rate alone.
+    "paper-small": {
+        "preset": "paper",
         "backbones": "dinov2-s,in21k-s",
         "image_size": 112,
         "teachers": {"rank": [], "drop_path": 0.0, "augment": "weak"},
         "students": {"lr": 1e-3},
     },
+    # Ablations of `small`.
+    "weak-views": {"preset": "small", "teachers": {"augment": "weak"}},
+    "strong-views": {"preset": "small", "teachers": {"augment": "strong"}},
+    "one-backbone": {"preset": "small", "method": "st"},
+    "no-smoothing": {"preset": "small", "smoothing": False},
+    "no-warm-start": {"preset": "small", "warm_start": False},
 }
-ABLATIONS: dict[str, dict[str, Any]] = {
-    "weak-views": {"teachers": {"augment": "weak"}},
-    "strong-views": {"teachers": {"augment": "strong"}},
-    "one-backbone": {"method": "st"},
-    "no-smoothing": {"smoothing": False},
-    "no-balance": {"balance": 0.0},
-    "no-warm-start": {"warm_start": False},
-    "head-alone": {"students": {"budget": 1e-9, "lr": 1e-12}},  # one step that changes nothing
+SKEWS = {"skew-10": 10.0, "skew-50": 50.0}
+CASES: dict[str, Callable[[Dataset], Dataset]] = {
+    "plain": lambda data: data,
+    **{name: partial(scenarios.skewed, ratio=ratio) for name, ratio in SKEWS.items()},
+    "uneven-labels": scenarios.uneven_labels,
+    "pool-100": partial(scenarios.small_pool, size=100),
+    "pool-1200": partial(scenarios.small_pool, size=1200),
 }
+MODELS = ("result", "fine-tuned", "head", "teacher", "script")
 Row = dict[str, Any]
 
 
-def _open(argument: str, seed: int, cache: Path, full: bool) -> Dataset:
+def _open(argument: str, seed: int, cache: Path) -> Dataset:
     name, _, shots = (
         argument.rpartition(":") if argument.rpartition(":")[2].isdigit() else (argument, "", "2")
     )
     source = scenarios.write_counting(cache / "counting") if name == "counting" else name
-    return open_dataset(source, shots=int(shots), seed=seed, cache_dir=cache, max_pool=None if full else POOL)
+    return open_dataset(source, shots=int(shots), seed=seed, cache_dir=cache)
 
 
-def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings) -> Row:
-    builder = create_builder(data, settings, scheduler.launcher.runtime.precision)
-    outcome = scheduler.run(partial(stages, builder))
-    models = outcome.models | {"v-pet": outcome.final.winner}  # also of an ablation with another method
-    row = {name: outcome.accuracy(model, scheduler.context) for name, model in models.items()}
-    truth = scenarios.hidden_labels(data, builder.data.validation)
-    guesses = builder.outputs(outcome.final.winner, "validation").logits(scheduler.context).argmax(1)
-    return row | {"validation": 100 * float((guesses == truth)[truth >= 0].mean())}
+def _models(result: SweepResult) -> dict[str, Train]:
+    """The sweep's result, and the candidates that it was chosen from."""
+    models = {"result": result.final.winner, "teacher": result.models["labeled-only"]}
+    first = result.final.trials[0]
+    if first.start and isinstance(head := first.start[0], FitHead) and head in result.final.trials:
+        models |= {"fine-tuned": first, "head": head}
+    return models
+
+
+def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings, skew: float) -> Row:
+    """Each model's accuracy and balanced accuracy. A skew weighs the test images as it thinned the pool."""
+    builder = recipes.create_builder(data, settings, scheduler.launcher.runtime.precision)
+    result, context, row = scheduler.run(partial(stages, builder)), scheduler.context, {}
+    assert data.test_labels is not None
+    hidden = scenarios.hidden_labels(data, builder.data.validation)
+    truths: dict[Split, np.ndarray] = {"validation": hidden, "test": data.test_labels}
+    splits: list[Split] = ["labeled", *truths]
+    weights = {"validation": None, "test": scenarios.class_weights(len(data.classes), skew)[truths["test"]]}
+    frozen = {split: builder.inputs(split, (builder.student[0], "linear")) for split in splits}
+    outputs = {
+        (name, split): builder.outputs(m, split) for name, m in _models(result).items() for split in truths
+    }
+
+    def passes(_: ResultLookup) -> Stages[None]:
+        yield Stage("Candidates", [*frozen.values(), *outputs.values()])
+
+    scheduler.run(passes)
+
+    guesses = {key: job.logits(context).argmax(1) for key, job in outputs.items()}
+    features = {
+        split: context.read(job, "inputs").arrays["inputs"].astype("f4") for split, job in frozen.items()
+    }
+    script = LogisticRegression(max_iter=1000).fit(features["labeled"], data.labels)
+    guesses |= {("script", split): script.predict(features[split]) for split in truths}
+    for (name, split), guess in guesses.items():
+        truth = truths[split]
+        recalls = [(guess[truth == label] == label).mean() for label in np.unique(truth[truth >= 0])]
+        row[f"{name} {split}"] = 100 * float(np.average(guess == truth, weights=weights[split]))
+        row[f"{name} {split} balanced"] = 100 * float(np.mean(recalls))
+    return row
 
 
 def measure(
-    data: Sequence[str],
-    stress: str | None,
-    outliers: str,
-    seeds: int,
-    paper_seeds: int,
-    ablate: Sequence[str],
-    full: bool,
-    cache: Path,
+    data: Sequence[str], recipe: Sequence[str], case: Sequence[str], seeds: int, outliers: str, cache: Path
 ) -> Iterator[Row]:
     """One row a run. All goes through the cache, so a second call computes only what is new."""
-    runs: list[tuple[str, int]] = [("fast", seed) for seed in range(seeds)]
-    runs += [("paper", seed) for seed in range(paper_seeds)] + [(name, 0) for name in ablate]
+    cases = CASES | {"polluted": lambda plain: scenarios.polluted(plain, _open(outliers, 0, cache).pool)}
     with contextlib.closing(open_launcher(Cache(cache))) as launcher:
         scheduler = Scheduler(launcher, progress=False)
-        for recipe, seed in runs:
-            preset = "paper" if recipe == "paper" else "fast"
-            changes = ({} if full else CUT[preset]) | ABLATIONS.get(recipe, {})
-            settings = recipes.resolve(preset=preset, seed=seed, **changes)
-            for argument in data:
-                plain = _open(argument, seed, cache, full)
-                variants = {plain.name: plain}
-                if plain.name == stress and recipe not in ABLATIONS:
-                    variants[f"{stress}, skewed"] = scenarios.skewed(plain)
-                    variants[f"{stress}, polluted"] = scenarios.polluted(
-                        plain, _open(outliers, 0, cache, True).pool
-                    )
-                for name, dataset in variants.items():
-                    yield {"data": name, "recipe": recipe, "seed": seed} | _run(scheduler, dataset, settings)
+        for variant, name, seed, argument in itertools.product(case, recipe, range(seeds), data):
+            plain, settings = _open(argument, seed, cache), recipes.resolve(seed=seed, **RECIPES[name])
+            row = _run(scheduler, cases[variant](plain), settings, SKEWS.get(variant, 1.0))
+            yield {"data": plain.name, "case": variant, "recipe": name, "seed": seed} | row
 
 
-def tables(rows: list[Row]) -> str:
-    """Markdown: test accuracy, compared on the seeds that both sides ran; then the ablations."""
-    names = list(dict.fromkeys(row["data"] for row in rows))
-    common = {row["seed"] for row in rows if row["recipe"] == "paper"}
-
-    def line(
-        title: str, recipe: str, column: str, seeds: set[int] | None = None, spread: bool = False
-    ) -> str:
-        chosen = [row for row in rows if row["recipe"] == recipe and row["seed"] in (seeds or {row["seed"]})]
-        cells = [[row[column] for row in chosen if row["data"] == name] for name in names]
-        texts = [
-            f"{statistics.mean(c):.1f}" + (f" ± {statistics.stdev(c):.1f}" if spread and c[1:] else "")
-            if c
-            else ""
-            for c in cells
-        ]
-        return f"| {title} | {' | '.join(texts)} |"
-
-    def heading(title: str) -> list[str]:
-        return [f"| {title} | {' | '.join(names)} |", "|---" * (1 + len(names)) + "|"]
-
-    shared = f"seed {', '.join(map(str, sorted(common)))}"
-    lines = heading("test accuracy, %")
-    if common:
-        lines += [line(f"`{recipe}`, {shared}", recipe, "v-pet", common) for recipe in ("paper", "fast")]
-    for title, column in (
-        ("`fast`, all seeds", "v-pet"),
-        ("its labelled-only teacher", "labeled-only"),
-        ("linear probe", "linear-probe"),
-    ):
-        lines.append(line(title, "fast", column, spread=True))
-    if ablated := [name for name in ABLATIONS if any(row["recipe"] == name for row in rows)]:
-        names = list(dict.fromkeys(row["data"] for row in rows if row["recipe"] in ablated))
-        lines += ["", *heading("validation accuracy, %, seed 0")]
-        lines += [line(f"`{recipe}`", recipe, "validation", {0}) for recipe in ("fast", *ablated)]
-    return "\n".join(lines)
+def tables(rows: list[Row], split: str) -> str:
+    """Markdown: for each case, the mean accuracy over the seeds, with balanced accuracy in brackets."""
+    lines = []
+    for case, of_case in itertools.groupby(rows, lambda row: row["case"]):
+        runs = list(of_case)
+        names = list(dict.fromkeys(row["data"] for row in runs))
+        lines += ["", f"| {case}, {split}, % | {' | '.join(names)} | mean |", "|---" * (2 + len(names)) + "|"]
+        for recipe, model in itertools.product(dict.fromkeys(row["recipe"] for row in runs), MODELS):
+            keys = f"{model} {split}", f"{model} {split} balanced"
+            if found := [row for row in runs if row["recipe"] == recipe and keys[0] in row]:
+                cells = [[row for row in found if row["data"] == name] for name in names] + [found]
+                means = ([statistics.mean(row[key] for row in cell) for key in keys] for cell in cells)
+                lines.append(
+                    f"| `{recipe}`, {model} | {' | '.join(f'{a:.1f} ({b:.1f})' for a, b in means)} |"
+                )
+    return "\n".join(lines[1:])

@@ -1,4 +1,4 @@
-"""Data for the accuracy benchmark: a generated counting task, and pools made skewed or polluted."""
+"""Data for the accuracy benchmark: a generated counting task, and sets made uneven, small or polluted."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,6 @@ from PIL import Image, ImageDraw
 from vpet_fast.data import Dataset, Images
 
 COUNTS = range(3, 11)
-SKEW = 10
 POLLUTION = 0.2
 
 
@@ -43,9 +42,9 @@ def hidden_labels(data: Dataset, images: Images) -> np.ndarray:
     return np.array([index.get(Path(name).parent.name, -1) for name in images.names])
 
 
-def class_shares(classes: int) -> np.ndarray:
-    """Of a skewed pool: falling geometrically from 1 to 1 / SKEW."""
-    return float(SKEW) ** -np.linspace(0, 1, classes)
+def class_weights(classes: int, ratio: float) -> np.ndarray:
+    """Falling geometrically from 1 to 1 / `ratio`."""
+    return ratio ** -np.linspace(0, 1, classes)
 
 
 def _keep(data: Dataset, pool: np.ndarray, validation: np.ndarray) -> Dataset:
@@ -57,12 +56,29 @@ def _keep(data: Dataset, pool: np.ndarray, validation: np.ndarray) -> Dataset:
     )
 
 
-def skewed(data: Dataset) -> Dataset:
-    rng, shares = np.random.default_rng(0), class_shares(len(data.classes))
+def skewed(data: Dataset, ratio: float) -> Dataset:
+    """Each class keeps the share of its unlabelled images that `class_weights` gives it."""
+    rng, weights = np.random.default_rng(0), class_weights(len(data.classes), ratio)
     masks = (
-        rng.random(len(part)) < shares[hidden_labels(data, part)] for part in (data.pool, data.validation)
+        rng.random(len(part)) < weights[hidden_labels(data, part)] for part in (data.pool, data.validation)
     )
     return _keep(data, *masks)
+
+
+def small_pool(data: Dataset, size: int) -> Dataset:
+    """With `size` unlabelled images in the pool, and at most as many for validation."""
+    rng = np.random.default_rng(0)
+    pool = np.zeros(len(data.pool), bool)
+    pool[rng.permutation(np.delete(np.arange(len(pool)), data.labeled_rows))[:size]] = True
+    return _keep(data, pool, rng.permutation(len(data.validation)) < size)
+
+
+def uneven_labels(data: Dataset) -> Dataset:
+    """The classes have 1 and 20 labels by turns."""
+    rng, truth = np.random.default_rng(0), hidden_labels(data, data.pool)
+    draws = [rng.permutation(np.flatnonzero(truth == c))[: (1, 20)[c % 2]] for c in range(len(data.classes))]
+    rows = np.sort(np.concatenate(draws))
+    return replace(data, labeled_rows=rows, labels=truth[rows])
 
 
 def polluted(data: Dataset, outliers: Images) -> Dataset:

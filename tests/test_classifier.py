@@ -92,7 +92,12 @@ def test_a_stream_may_be_endless_and_keeps_its_order_around_bad_images(trained):
 
 @pytest.mark.parametrize(
     ("images", "message"),
-    [("absent.png", "absent.png"), (np.zeros((8, 8, 3)), "uint8"), (None, "NoneType"), ([[1, 2]], "list")],
+    [
+        ("absent.png", "absent.png"),
+        (np.full((8, 8, 3), 200.0), "outside 0 to 1"),
+        (None, "NoneType"),
+        ([[1, 2]], "list"),
+    ],
 )
 def test_bad_images_are_named(trained, images, message):
     with pytest.raises(VPetError, match=message):

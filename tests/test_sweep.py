@@ -209,46 +209,6 @@ def test_a_student_learns_the_winners_votes(tmp_path, class_folders, tiny_settin
     )
 
 
-def test_the_fast_student_goes_on_from_its_teacher_and_a_head_fitted_to_smoothed_labels(
-    tmp_path, class_folders, tiny_dino
-):
-    photos = shutil.copytree(class_folders, tmp_path / "photos" / "unlabeled").parent
-    (photos / "unlabeled" / "ant" / "0.png").write_bytes(b"not an image")  # shifts the pool's later rows
-    write_classes(photos / "labeled", count=2, seed=1)
-    data = open_dataset(photos, cache_dir=tmp_path)
-    data = replace(
-        data,
-        pool=data.pool.take(np.arange(len(data.pool))[::-1]),
-        labeled_rows=len(data.pool) - 1 - data.labeled_rows,
-    )
-    settings = recipes.resolve(
-        backbones=tiny_dino, image_size=16, precision="fp32", max_validation=20, students={"lr": 1e-12}
-    )
-    scheduler = Scheduler(open_launcher(Cache(tmp_path)), progress=False)
-    outcome = scheduler.run(partial(stages, create_builder(data, settings, "fp32")))
-    assert len(outcome.builder.data.validation) == 20
-
-    targets = scheduler.context.read(outcome.pseudo_labels, "targets").arrays["targets"]
-    names = [name for name in data.pool.names if not name.endswith("unlabeled/ant/0.png")]
-    truth = np.array([data.classes.index(Path(name).parent.name) for name in names])
-    known = np.isin(names, data.labeled.names)
-    assert np.array_equal(targets[known], np.eye(3)[truth[known]]) and (targets[~known].max(1) < 1).any()
-    assert (targets.argmax(1) == truth).mean() > 0.9
-
-    student = outcome.final.winner
-    teacher, head = student.start
-    assert teacher is outcome.models["labeled-only"] and head.targets is outcome.pseudo_labels
-    torch.testing.assert_close(
-        student.params(scheduler.context), teacher.params(scheduler.context) | head.params(scheduler.context)
-    )
-
-
-@pytest.mark.parametrize("dataset", ["dtd", "sun397"])
-def test_the_default_recipe_takes_a_twentieth_of_the_papers_compute(dataset):
-    fast, paper = (vpet_fast.sweep(dataset, preset=preset, dry_run=True) for preset in (None, "paper"))
-    assert fast["preset"] == "fast" and 0 < 20 * fast["backbone_flops"] < paper["backbone_flops"]
-
-
 @pytest.mark.parametrize(
     ("preset", "teacher_steps", "student_steps", "students"),
     [("paper", 50 * 5, 30 * 94, 3), ("released", 50 * 9, 30 * 114, 1)],
@@ -268,20 +228,3 @@ def test_the_protocols_grids_on_dtd(tmp_path, preset, teacher_steps, student_ste
         (60, 1e-5),
         (60, 1e-6),
     }
-
-
-@pytest.mark.parametrize(
-    ("peft", "changes", "expected"),
-    [
-        ("lora", {}, [(1e-3, "mild", False)]),
-        ("convpass", {}, [(2e-4, "mild", False)]),
-        ("vpt-deep", {}, [(1e-3, "weak", True)]),
-        ("convpass", {"lr": 0.5, "augment": "weak,mild"}, [(0.5, "weak", True), (0.5, "mild", False)]),
-    ],
-)
-def test_default_teachers_take_their_methods_own_rate_and_views(tmp_path, peft, changes, expected):
-    data = vpet_fast.data.open_dataset("dtd", download=False, shots=3, cache_dir=tmp_path)
-    jobs = create_builder(data, recipes.resolve(teachers=changes), "bf16", weights=False).teachers(
-        ("clip", peft)
-    )
-    assert [(job.trial.lr, job.trial.augment, job.start is not None) for job in jobs] == expected

@@ -174,3 +174,12 @@ def test_the_benchmark_contenders_do_the_same_job(monkeypatch):
     ours, peer = run["ours"](), run["peer"]()
     for name in NAMES:
         assert ours[name] == pytest.approx([trial[name] for trial in peer], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("last", "reserves", "expected"),
+    [([9, 9, 1.5], 0, 2), ([9, 9, 1.5], 1, 1), ([9, 9, 9], 1, 2), ([9, 9, 2], 1, 1), ([9, 9, np.nan], 1, 1)],
+)
+def test_a_reserve_is_selected_only_if_every_validator_prefers_it(last, reserves, expected):
+    scores = {name: [1, 2, score] for name, score in zip("abc", last, strict=True)}
+    assert validators.select(scores, reserves=reserves) == expected

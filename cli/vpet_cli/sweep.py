@@ -16,7 +16,7 @@ from vpet_cli.output import duration, echo_json, plan_table, table
     help="A folder, a CSV, digits, dtd, sun397, resisc45, retinopathy, clevr-count, kitti or hf:OWNER/NAME.",
 )
 @click.option("--shots", type=int, metavar="N", help="Labelled images to draw for each class.")
-@click.option("--preset", metavar="NAME", help="fast, small, paper or released.  [default: fast]")
+@click.option("--preset", metavar="NAME", help="fast, small, instant, paper or released.  [default: fast]")
 @click.option(
     "--method",
     metavar="NAME",
@@ -29,6 +29,7 @@ from vpet_cli.output import duration, echo_json, plan_table, table
 @click.option(
     "--warm-start/--cold-start", default=None, help="Start the last model from the labelled-only one, or not."
 )
+@click.option("--class-shares", metavar="NAME=0.7,...", help="Known shares of the pool, for any classes.")
 @click.option("--seed", type=int, metavar="N", help="Draws the labelled images and all else.  [default: 0]")
 @options.experiment
 @click.option("--out", type=options.PATH, metavar="DIR", help="The run folder.  [default: runs/DATASET-ID]")

@@ -2,14 +2,12 @@
 
 from vpet_fast.config.keys import digest, set_fields
 from vpet_fast.config.parsing import override, read_toml
-from vpet_fast.config.settings import ENGINES, PRECISIONS, Grid, Head, Schedule, Settings, Trial, choose
+from vpet_fast.config.settings import ENGINES, PRECISIONS, Grid, Settings, Trial, choose
 
 __all__ = [
     "ENGINES",
     "PRECISIONS",
     "Grid",
-    "Head",
-    "Schedule",
     "Settings",
     "Trial",
     "choose",

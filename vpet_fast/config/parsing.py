@@ -1,6 +1,8 @@
 """Changes to settings, from keyword arguments and TOML files."""
 
 import dataclasses
+import logging
+import re
 import tomllib
 import types
 import typing
@@ -8,11 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vpet_fast.config.settings import Head, Schedule, Settings, choose, require
+from vpet_fast.config.settings import Grid, Settings, choose, require
 from vpet_fast.errors import VPetError
 
-Table = TypeVar("Table", bound=Settings | Schedule)
+Table = TypeVar("Table", Settings, Grid)
 MAX_FILE_BYTES = 2**20
+RETIRED = ("heads", "balance")  # settings that runs of format 1 store, and that no recipe has
 
 
 def read_toml(path: str | Path) -> dict[str, Any]:
@@ -31,23 +34,29 @@ def override(table: Table, values: Mapping[str, Any]) -> Table:
     kinds = typing.get_type_hints(type(table))
     changes = {}
     for key, value in values.items():
-        if key == "heads" and isinstance(value, Mapping):
-            key, value = "head", _migrate_heads(value)
+        if key in RETIRED and isinstance(table, Settings):
+            logging.getLogger("vpet_fast").warning("The setting %s has no effect any more: remove it", key)
+            continue
         name = choose("setting", key.replace("-", "_"), kinds)
         if dataclasses.is_dataclass(kinds[name]):
             require(isinstance(value, Mapping), f"{name} must be a table of settings")
             changes[name] = override(getattr(table, name), value)
+        elif name == "class_shares":
+            changes[name] = _shares(value)
         else:
             changes[name] = _convert(name, value, kinds[name])
     return dataclasses.replace(table, **changes)
 
 
-def _migrate_heads(grid: Mapping[str, Any]) -> dict[str, Any]:
-    """Runs of format 1 store the head's settings as a grid, of which only the first `probe_lr` was used."""
-    kept = {field.name for field in dataclasses.fields(Head)} - {"lr"}
-    head = {name: value for name, value in grid.items() if name.replace("-", "_") in kept}
-    rates = _convert("probe_lr", grid.get("probe_lr", ()), tuple[float, ...])
-    return head | ({"lr": rates[0]} if rates else {})
+def _shares(value: Any) -> dict[str, float]:
+    """Class shares from a mapping, or from text such as "Free=0.7,Crack=0.1". A name may hold commas."""
+    if isinstance(value, str):
+        pair = r"(.+?)=\s*(\d*\.?\d+)\s*(?:,|$)"
+        require(not re.sub(pair, "", value), f"give the class shares as NAME=0.7,OTHER=0.1, not {value!r}")
+        pairs = [(name.strip(), float(share)) for name, share in re.findall(pair, value)]
+        require(len(value := dict(pairs)) == len(pairs), "a class may have only one share")
+    require(isinstance(value, Mapping), "class_shares must be a table of names and shares")
+    return {str(name): _convert("a class's share", share, float) for name, share in value.items()}
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:

@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vpet_fast.errors import VPetError
 
@@ -23,7 +23,6 @@ LIMITS = {
     "image_size": (16, 1024),
     "seed": (0, 2**31 - 1),
     "max_validation": (1, 1_000_000_000),
-    "balance": (0, 1),
     "rank_power": (1, 16),
     "finessl_heads": (1, 2),
 }
@@ -74,6 +73,7 @@ class Trial:
     warmup: float = 0.025
     flip: bool = True
     max_steps: int | None = None
+    memory: int | None = None  # the steps in which an SSL method builds up its statistics, if not its own
 
     @property
     def steps(self) -> int:
@@ -81,35 +81,19 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """How long a model trains, and in what batches."""
-
-    epochs: int
-    batch: int
-    budget: float  # unless it is 0, a trial on n images ends once it has seen budget x sqrt(n)
-    weight_decay: float
-    warmup: float  # the share of the steps in which the learning rate rises
-
-    def __post_init__(self) -> None:
-        _check_numbers(self)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Head(Schedule):
-    """The fit of a linear head to cached features, which a model then starts from."""
-
-    lr: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Grid(Schedule):
-    """The values to search. The trials are the product of the tuples.
+class Grid:
+    """A schedule and the values to search. The trials are the product of the tuples.
 
     An empty tuple stands for the PEFT method's own value. Full fine-tuning takes `full_epochs` and
     `full_lr` instead of `epochs` and `lr`, and the probes take `probe_lr`.
     """
 
+    epochs: int
     full_epochs: int
+    batch: int
+    budget: float  # unless it is 0, a trial on n images ends once it has seen budget x sqrt(n)
+    weight_decay: float
+    warmup: float  # the share of the steps in which the learning rate rises
     lr: tuple[float, ...]
     full_lr: tuple[float, ...]
     probe_lr: tuple[float, ...]
@@ -118,9 +102,8 @@ class Grid(Schedule):
     augment: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        for name in ("probe_lr", "drop_path"):
-            require(len(getattr(self, name)) > 0, f"{name} needs at least one value")
-        super().__post_init__()
+        require(len(self.drop_path) > 0, "drop_path needs at least one value")
+        _check_numbers(self)
         for name in self.augment:
             choose("augmentation", name, AUGMENTATIONS)
         rates = max(self.lr, self.full_lr, self.probe_lr, key=len)
@@ -143,10 +126,9 @@ class Settings:
     teachers: Grid
     students: Grid
     ssl: Grid
-    head: Head = Head(epochs=20, batch=32, lr=1e-3, budget=600.0, weight_decay=5e-4, warmup=0.025)
     head_start: bool = False  # a model's head is first fitted to cached features
-    smoothing: bool = False  # pseudo-labels spread over the pool's neighbour graph
-    balance: float = 0.75  # how far smoothing evens out the classes
+    smoothing: bool = False  # pseudo-labels are refined with the pool's neighbour graph
+    class_shares: dict[str, float] = field(default_factory=dict)  # of the pool, for any of the classes
     max_validation: int | None = None  # images, though never fewer than 5 a class
     rank_power: int = 1  # selection minimises the mean of rank ** rank_power
     epoch_counts_validation: bool = False  # an epoch is pool + validation - labelled images
@@ -162,6 +144,13 @@ class Settings:
             require(0 < len(names) == len(set(names)), f"{name} needs one or more names, each once")
         require(self.student is None or ":" in self.student, "give the student as BACKBONE:PEFT")
         _check_numbers(self)
+        shares = self.class_shares.values()
+        require(all(0 < share < 1 for share in shares), "a class's share must be above 0 and under 1")
+        require(sum(shares) <= 1.01, f"the class shares add up to {sum(shares):g}, which is over 1")
+        used = self.smoothing and self.method in ("v-pet", "pet", "st")
+        require(
+            used or not shares, "class shares need the preset fast, small or instant, and v-pet, pet or st"
+        )
         choose("normalization", self.normalization, ("backbone", "imagenet"))
         choose("precision", self.precision, PRECISIONS)
         choose("engine", self.engine, ENGINES)

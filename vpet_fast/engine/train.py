@@ -81,7 +81,8 @@ class Trainer:
         self.encoder, self.runtime, self.trials = encoder, encoder.runtime, trials
         self.tuner, self.objective = TUNERS[trials[0].peft], OBJECTIVES[trials[0].objective]
         device, arch = self.runtime.device, encoder.arch
-        sizes = Sizes(data.classes, arch.width, 0 if data.unlabeled is None else len(data.unlabeled))
+        pool, memory = 0 if data.unlabeled is None else len(data.unlabeled), trials[0].memory
+        sizes = Sizes(data.classes, arch.width, pool, memory and memory * trials[0].batch)
 
         starts = [
             initial(encoder, trial, data.classes) | self.objective.init_params(sizes) for trial in trials
@@ -187,7 +188,7 @@ class Trainer:
                 known = targets[self.seed_of] if source == "labeled" else None
                 batches[name] = Batch(outputs[0], outputs[1], sources[source][0][self.seed_of], known)
         new_epoch = self.step[0] % self.trials[0].epoch_steps == 0
-        losses = self.objective.loss(Step(batches, self.state, self.params, new_epoch))
+        losses = self.objective.loss(Step(batches, self.state, self.params, new_epoch, self.trials[0].memory))
         self.optimizer.step(losses, self.step)
         self.losses.index_copy_(1, self.step, losses.detach()[:, None])
         self.step += 1

@@ -12,7 +12,9 @@ from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.evaluation import Outputs
 from vpet_fast.jobs.training import Labels
-from vpet_fast.labeling import ensemble, propagation
+from vpet_fast.labeling import ensemble
+from vpet_fast.labeling.heads import Shares
+from vpet_fast.labeling.refinement import Refinement, Refiner
 
 _VALUES = 2**22  # logits in memory at once
 
@@ -53,27 +55,26 @@ class PseudoLabels(Job):
 
 
 @dataclass(frozen=True, eq=False)
-class SmoothedLabels(PseudoLabels):
-    """The `plain` targets, spread over the neighbour graph of the teachers' features."""
+class RefinedLabels(PseudoLabels):
+    """The `plain` targets, refined with the neighbour graph of the teachers' features."""
 
+    version = 1
     plain: PseudoLabels
     rows: Labels  # the pool's labelled images
     labels: Labels
-    balance: float
-    values: propagation.Propagation
+    shares: Shares
+    values: Refinement
 
     @property
     def host_seconds(self) -> float:
-        return 0.3 + 2e-4 * self.teachers[0].inputs.count
+        return 0.3 + 4e-4 * self.teachers[0].count
 
     def _targets(self, context: JobContext) -> Targets:
-        device, plain = (
-            Runtime.on(context.device).device,
+        votes, device = (
             context.read(self.plain, "targets").arrays["targets"],
+            Runtime.on(context.device).device,
         )
         features = [context.read(outputs, "features").arrays["features"] for outputs in self.teachers]
-        points = propagation.embed(features, plain.shape[1], device)
-        shares, classes = propagation.smooth(
-            plain, points, self.rows.values, self.labels.values, self.balance, self.values, device
-        )
-        return lambda rows, logits: torch.zeros(logits.shape[1:]).scatter_(1, classes[rows], shares[rows])
+        known = self.rows.values, self.labels.values, votes.shape[1]
+        top = Refiner(features, *known, self.shares, self.values, device).refine(votes)
+        return lambda rows, logits: top.dense(rows, slice(0, votes.shape[1])).cpu()

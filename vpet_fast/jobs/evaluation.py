@@ -24,8 +24,12 @@ class Outputs(Job):
     version = 2
     as_input = "features"
     model: Train
-    inputs: Inputs
+    inputs: "Inputs | Outputs"  # the model's head also takes the features that its backbone has already given
     features: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.inputs.count
 
     @property
     def group(self) -> Hashable:
@@ -39,7 +43,7 @@ class Outputs(Job):
         return context.read(self, "logits").arrays["logits"]
 
     def run(self, context: JobContext) -> None:
-        inputs, done = context.read(self.inputs, "inputs").arrays["inputs"], 0
+        inputs, done = context.read(self.inputs, self.inputs.as_input).arrays[self.inputs.as_input], 0
         model = self.model.model(context)
         with context.cache.write(self.kind, self.digest) as entry:
             entry.reserve("logits", (len(inputs), self.model.classes), np.float32)

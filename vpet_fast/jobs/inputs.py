@@ -82,4 +82,23 @@ class Features(Job):
             entry.meta["paths"] = context.paths_used()
 
 
-Inputs = Pixels | Features
+@dataclass(frozen=True, eq=False)
+class Subset(Job):
+    """Array "inputs": some rows of cached features, so that those images need no pass of their own."""
+
+    kind = "features"
+    version = 1
+    source: Features
+    rows: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.rows)
+
+    def run(self, context: JobContext) -> None:
+        features = context.read(self.source, "inputs").arrays["inputs"]
+        with context.cache.write(self.kind, self.digest) as entry:
+            entry.add("inputs", features[list(self.rows)])
+
+
+Inputs = Pixels | Features | Subset

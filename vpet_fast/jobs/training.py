@@ -44,7 +44,10 @@ class Labels:
 
 @dataclass(frozen=True, eq=False)
 class Train(Job):
-    """Arrays "param/NAME", the trainables after the last step, and "loss", [steps]."""
+    """Arrays "param/NAME", the trainables after the last step, and "loss", [steps].
+
+    Its meta["finite"] is false if it diverged.
+    """
 
     kind = "trained"
     version = 2
@@ -149,7 +152,9 @@ def _train_stack(waiting: Sequence[Train], data: TrainingData, context: JobConte
     def store(kind: str, t: int, paths: list[str]) -> None:
         with cache.write(kind, jobs[t].digest, replace=kind == CHECKPOINT) as entry:
             entry.meta = {"done": trainer.done, "paths": paths}
-            for name, array in trainer.save(t, resumable=kind == CHECKPOINT).items():
+            arrays = trainer.save(t, resumable=kind == CHECKPOINT)
+            entry.meta["finite"] = all(np.isfinite(array).all() for array in arrays.values())
+            for name, array in arrays.items():
                 entry.add(name, array)
 
     interval = float(os.environ.get("VPET_CHECKPOINT_SECONDS", 120))

@@ -1,1 +1,1 @@
-"""From teachers' outputs to a student's targets: ensembling and label propagation."""
+"""From teachers' outputs to a student's targets and head: ensembling, the neighbour graph, and refinement."""

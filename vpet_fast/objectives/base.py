@@ -35,6 +35,7 @@ class Sizes(NamedTuple):
     classes: int
     width: int
     pool: int  # unlabelled images
+    memory: int | None = None  # how many of those a short schedule builds its statistics from
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Step:
     state: Tensors  # [T, ...] each; update them in place
     params: Tensors  # [T, ...] each
     new_epoch: Tensor  # 0-d bool
+    memory: int | None = None  # the steps that a short schedule's statistics should average over
 
 
 class Objective:

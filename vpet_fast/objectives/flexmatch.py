@@ -13,7 +13,8 @@ class FlexMatch(Consistency):
     def init_state(self, sizes: Sizes) -> Tensors:
         # Each image's last confident label, with class C for "none yet", and the size of each class.
         counts = torch.zeros(sizes.classes + 1)
-        counts[-1] = sizes.pool
+        # Thresholds stay low until this many images have a label.
+        counts[-1] = min(sizes.pool, sizes.memory or sizes.pool)
         return {"labels": torch.full((sizes.pool,), sizes.classes), "counts": counts}
 
     def weight(self, probabilities: Tensor, step: Step) -> Tensor:

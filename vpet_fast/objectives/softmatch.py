@@ -20,10 +20,11 @@ class SoftMatch(Consistency):
         }
 
     def weight(self, probabilities: Tensor, step: Step) -> Tensor:
-        marginal = step.state["marginal"].lerp_(probabilities.mean(1), RATE)
+        rate = max(RATE, 1 / step.memory) if step.memory else RATE
+        marginal = step.state["marginal"].lerp_(probabilities.mean(1), rate)
         aligned = probabilities / marginal[:, None]
         top = aligned.amax(-1) / aligned.sum(-1)
-        mean = step.state["mean"].lerp_(top.mean(1, keepdim=True), RATE)
+        mean = step.state["mean"].lerp_(top.mean(1, keepdim=True), rate)
         spread = top.var(1, keepdim=True, correction=int(top.shape[1] > 1))
-        variance = step.state["variance"].lerp_(spread, RATE)
+        variance = step.state["variance"].lerp_(spread, rate)
         return torch.exp(-((top - mean).clamp(max=0) ** 2) / (2 * variance / 4))

@@ -6,12 +6,12 @@ from typing import Any
 from vpet_fast.config import Settings, choose, override, read_toml
 from vpet_fast.data import Dataset
 from vpet_fast.errors import VPetError
-from vpet_fast.recipes import fast, paper
+from vpet_fast.recipes import fast, instant, paper
 from vpet_fast.recipes.builder import JobBuilder
 
 __all__ = ["PRESETS", "JobBuilder", "create_builder", "resolve"]
 
-PRESETS = {s.preset: s for s in (fast.FAST, fast.SMALL, paper.PAPER, paper.RELEASED)}
+PRESETS = {s.preset: s for s in (fast.FAST, fast.SMALL, instant.INSTANT, paper.PAPER, paper.RELEASED)}
 
 
 def resolve(config: str | Path | None = None, default: str = "fast", **options: Any) -> Settings:

@@ -8,11 +8,22 @@ from typing import Literal
 import numpy as np
 
 from vpet_fast import encoders
-from vpet_fast.config import Grid, Schedule, Settings, Trial, choose
+from vpet_fast.config import Grid, Settings, Trial, choose
 from vpet_fast.config.settings import MAX_STEPS
 from vpet_fast.data import Dataset, Images
 from vpet_fast.errors import VPetError
-from vpet_fast.jobs import Features, Inputs, Job, Labels, Outputs, Pixels, PseudoLabels, Train
+from vpet_fast.jobs import (
+    Features,
+    FitHead,
+    Inputs,
+    Job,
+    Labels,
+    Outputs,
+    Pixels,
+    PseudoLabels,
+    Subset,
+    Train,
+)
 from vpet_fast.labeling.ensemble import RULES
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS
@@ -46,8 +57,15 @@ class JobBuilder:
         weights: if false, no weights are loaded, and the jobs serve only a plan.
     """
 
+    # A frugal recipe does not score a lone teacher, and keeps the test features for another head.
+    frugal = False
+
     def __init__(self, data: Dataset, settings: Settings, precision: str, weights: bool = True) -> None:
         check_names(settings)
+        for name in settings.class_shares:
+            choose("class", name, data.classes)
+        if settings.class_shares.keys() == set(data.classes) and sum(settings.class_shares.values()) < 0.99:
+            raise VPetError("the shares of all classes must add up to 1")
         limit = max(settings.max_validation or len(data.validation), 5 * len(data.classes))
         if len(data.validation) > limit:  # content hashes are as good as a random order
             rows = np.sort(np.argsort(data.validation.hashes, kind="stable")[:limit])
@@ -81,6 +99,10 @@ class JobBuilder:
         """The family's trials on the pool. `teacher` is its labelled-only model, for a warm start."""
         raise NotImplementedError
 
+    def reserves(self, student: Train) -> list[Train]:
+        """Simpler models, one of which takes the student's place if every validator prefers it."""
+        return []
+
     def baselines(self, family: Family, method: str, teacher: Train | None = None) -> list[Train]:
         """An SSL method's trials. `teacher` is the family's labelled-only model, for a warm start."""
         objective = "finessl-one-head" if (method, self.settings.finessl_heads) == ("finessl", 1) else method
@@ -89,9 +111,9 @@ class JobBuilder:
         jobs = (replace(self.train(family[0], t, labeled, self.labels), unlabeled=pool) for t in trials)
         return [job.starting_from(teacher) if teacher else job for job in jobs]
 
-    def own_values(self, family: Family) -> tuple[float, str]:
-        """The family's learning rate and views, where a grid names none."""
-        return TUNERS[family[1]].lr, TUNERS[family[1]].augment
+    def own_values(self, family: Family) -> tuple[tuple[float, ...], str]:
+        """The family's learning rates and views, where a grid names none."""
+        return (TUNERS[family[1]].lr,), TUNERS[family[1]].augment
 
     def check_family(self, family: Family) -> Family:
         """Returns `family`, unless its PEFT method cannot tune its backbone."""
@@ -126,13 +148,42 @@ class JobBuilder:
     def inputs(self, split: Split, family: Family) -> Inputs:
         """What the family's models read: pixels, or for a probe their cached features."""
         pixels, backbone = self.pixels(split, family[0]), self.backbones[family[0]]
-        probe = TUNERS[family[1]].kind == "probe"
-        return Features(backbone, self.precision, pixels, self.engine) if probe else pixels
+        if TUNERS[family[1]].kind != "probe":
+            return pixels
+        if self._pool_is_embedded(family[0]) and (rows := self._rows_in_pool(split)):
+            return Subset(
+                Features(backbone, self.precision, self.pixels("pool", family[0]), self.engine), rows
+            )
+        return Features(backbone, self.precision, pixels, self.engine)
+
+    def _pool_is_embedded(self, backbone: str) -> bool:
+        return self.frugal and any(
+            name == backbone and TUNERS[peft].kind == "probe" for name, peft in self.voters
+        )
+
+    def _rows_in_pool(self, split: Split) -> tuple[int, ...]:
+        """Where the split's readable images are in the pool's arrays, or nothing unless it has them all."""
+        if split not in ("labeled", "validation"):
+            return ()
+        wanted = np.delete(self.images(split).hashes, self._unreadable(split))
+        hashes = np.delete(self.data.pool.hashes, self._unreadable("pool"))
+        order = hashes.argsort(kind="stable")
+        rows = order[np.searchsorted(hashes, wanted, sorter=order).clip(max=len(hashes) - 1)]
+        return tuple(rows.tolist()) if (hashes[rows] == wanted).all() else ()
+
+    def _unreadable(self, split: Split) -> list[int]:
+        return [row for row, _ in self.skipped.get(split, ())]
+
+    def readable_pool_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Where these images of the pool are in its jobs' arrays, which have no row for an unreadable one."""
+        return rows - np.searchsorted(self._unreadable("pool"), rows)
 
     def outputs(self, model: Train, split: Split, features: bool = False) -> Outputs:
         """The model's logits on a split, with its features if asked. The validators always need those."""
-        inputs = self.inputs(split, (model.backbone.name, model.trial.peft))
-        return Outputs(model, inputs, features or split == "validation")
+        features = features or split == "validation" or (self.frugal and split == "test")
+        if isinstance(model, FitHead) and model.start:
+            return Outputs(model, self.outputs(model.start[0], split, True), features)
+        return Outputs(model, self.inputs(split, (model.backbone.name, model.trial.peft)), features)
 
     def pool_outputs(self, teachers: list[Train], features: bool = False) -> tuple[Outputs, ...]:
         """The teachers' outputs on the pool, sorted so that the order of their names retrains nothing."""
@@ -152,21 +203,24 @@ class JobBuilder:
         jobs = (self.train(family[0], trial, inputs, targets) for trial in trials)
         return [job.starting_from(start) if start else job for job in jobs]
 
-    def trial(self, peft: str, schedule: Schedule, count: int) -> Trial:
-        """A trial of this schedule over epochs of `count` images, still without a learning rate."""
-        epoch_steps = math.ceil(count / schedule.batch)
-        allowed = math.ceil(schedule.budget * math.sqrt(count) / schedule.batch)
+    def _trial(self, peft: str, grid: Grid, count: int, objective: str) -> Trial:
+        """A trial of the grid's schedule over epochs of `count` images, still without its searched values."""
+        kind, epoch_steps = TUNERS[peft].kind, math.ceil(count / grid.batch)
+        epochs = grid.full_epochs if kind == "full" else grid.epochs
+        free = (kind, objective) == ("probe", "supervised")  # it costs next to nothing, so no budget cuts it
+        allowed = 0 if free else math.ceil(grid.budget * math.sqrt(count) / grid.batch)
         trial = Trial(
             peft,
             lr=0.0,
             seed=self.settings.seed,
-            batch=schedule.batch,
-            epochs=schedule.epochs,
+            objective=objective,
+            batch=grid.batch,
+            epochs=epochs,
             epoch_steps=epoch_steps,
-            weight_decay=schedule.weight_decay,
-            warmup=schedule.warmup,
+            weight_decay=grid.weight_decay,
+            warmup=grid.warmup,
             flip=self.data.flip,
-            max_steps=allowed if 0 < allowed < schedule.epochs * epoch_steps else None,
+            max_steps=allowed if 0 < allowed < epochs * epoch_steps else None,
         )
         if trial.steps > MAX_STEPS:
             raise VPetError(f"a trial may have {MAX_STEPS:,} steps, not {trial.steps:,}: lower its epochs")
@@ -181,17 +235,12 @@ class JobBuilder:
         self, family: Family, grid: Grid, count: int, start: Train | None, objective: str = "supervised"
     ) -> list[Trial]:
         """The grid's points. Trials that start from a trained model keep its rank."""
-        tuner, (lr, augment) = TUNERS[family[1]], self.own_values(family)
-        probe = tuner.kind == "probe"
-        if tuner.kind == "full":
-            grid = replace(grid, epochs=grid.full_epochs)
-        elif probe and objective == "supervised":  # it costs next to nothing, so it is never cut short
-            grid = replace(grid, budget=0.0)
-        base = replace(self.trial(family[1], grid, count), objective=objective)
+        tuner, (rates, augment) = TUNERS[family[1]], self.own_values(family)
+        probe, base = tuner.kind == "probe", self._trial(family[1], grid, count, objective)
         points = itertools.product(
             (start.trial.rank,) if start else grid.rank if tuner.rank and grid.rank else (tuner.rank,),
             grid.drop_path if self.backbones[family[0]].arch.fused and not probe else (0.0,),
             ("none",) if probe else grid.augment or (augment,),
-            {"peft": grid.lr or (lr,), "full": grid.full_lr or (lr,), "probe": grid.probe_lr}[tuner.kind],
+            {"peft": grid.lr, "full": grid.full_lr, "probe": grid.probe_lr}[tuner.kind] or rates,
         )
         return [replace(base, rank=r, drop_path=p, augment=a, lr=lr) for r, p, a, lr in dict.fromkeys(points)]

@@ -1,6 +1,6 @@
 """The stages of a sweep: read images, train teachers, select, pseudo-label, train the student, test."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,17 +20,10 @@ class GridSearch:
     """A grid's trials and how the validators rank them."""
 
     trials: list[Train]
-    scores: dict[str, list[float]]
+    scores: dict[str, list[float]]  # empty if a lone trial was not scored
     mean_ranks: np.ndarray
-
-    @property
-    def winner(self) -> Train:
-        return self.trials[self.mean_ranks.argmin()]
-
-    @property
-    def diverged(self) -> bool:
-        """True if the best trial's scores are not finite, so every trial diverged."""
-        return not all(np.isfinite(values[self.mean_ranks.argmin()]) for values in self.scores.values())
+    winner: Train
+    diverged: bool  # true if every trial did
 
 
 @dataclass(frozen=True)
@@ -82,11 +75,9 @@ def train_teachers(
 ) -> Stages[dict[Family, GridSearch]]:
     """Reads the images, then trains and ranks each family's grid on the labelled ones."""
     yield from read_images(builder, lookup)
-    return (
-        yield from search(
-            builder, lookup, "Teachers", {family: builder.teachers(family) for family in families}
-        )
-    )
+    grids = {family: builder.teachers(family) for family in families}
+    lone = [f for f, trials in grids.items() if builder.frugal and len(trials) == 1 and f != builder.student]
+    return (yield from search(builder, lookup, "Teachers", grids, unscored=lone))
 
 
 def self_train(
@@ -100,7 +91,9 @@ def self_train(
     targets = builder.pseudo_labels([teachers[family].winner for family in voters], rule)
     yield Stage("Pseudo-labels", [*targets.teachers, targets])
     trials = builder.students(builder.student, targets, _warm_start(builder, teachers))
-    return targets, (yield from search(builder, lookup, "Student", {0: trials}))[0]
+    reserves = builder.reserves(trials[0])
+    searches = yield from search(builder, lookup, "Student", {0: trials + reserves}, reserves=len(reserves))
+    return targets, searches[0]
 
 
 def _warm_start(builder: JobBuilder, teachers: Mapping[Family, GridSearch]) -> Train | None:
@@ -124,22 +117,39 @@ def read_images(builder: JobBuilder, lookup: ResultLookup) -> Stages[None]:
 
 
 def search(
-    builder: JobBuilder, lookup: ResultLookup, title: str, grids: Mapping[Key, list[Train]]
+    builder: JobBuilder,
+    lookup: ResultLookup,
+    title: str,
+    grids: Mapping[Key, list[Train]],
+    unscored: Collection[Key] = (),
+    reserves: int = 0,
 ) -> Stages[dict[Key, GridSearch]]:
-    """Trains the grids and ranks each one's trials on the validation images, without their labels."""
+    """Trains the grids, and ranks the trials of all but the `unscored` on the validation images.
+
+    The last `reserves` trials of a grid win only if every validator prefers them.
+    """
     yield Stage(title, [trial for trials in grids.values() for trial in trials])
     scoring = {
-        key: [Scores(builder.outputs(t, "validation")) for t in trials] for key, trials in grids.items()
+        key: [Scores(builder.outputs(trial, "validation")) for trial in trials]
+        for key, trials in grids.items()
+        if key not in unscored
     }
     every = [job for jobs in scoring.values() for job in jobs]
     yield Stage(f"{title}: selection", [*every, *(job.outputs for job in every)])
+
     searches = {}
-    for key, jobs in scoring.items():
-        entries = [lookup(job) for job in jobs]
+    for key, trials in grids.items():
+        if key in unscored:
+            entry = lookup(trials[0])
+            diverged = entry is not None and not entry.meta["finite"]
+            searches[key] = GridSearch(trials, {}, np.ones(1), trials[0], diverged)
+            continue
+        entries = [lookup(job) for job in scoring[key]]
         scores = {
             name: [entry.meta[name] if entry else 0.0 for entry in entries] for name in validators.NAMES
         }
-        searches[key] = GridSearch(
-            grids[key], scores, validators.mean_rank(scores, builder.settings.rank_power)
-        )
+        ranks = validators.mean_rank(scores, builder.settings.rank_power)
+        best = validators.select(scores, builder.settings.rank_power, reserves)
+        finite = all(np.isfinite(values[best]) for values in scores.values())
+        searches[key] = GridSearch(trials, scores, ranks, trials[best], not finite)
     return searches

@@ -33,3 +33,17 @@ def mean_rank(scores: Mapping[str, ArrayLike], power: float = 1) -> np.ndarray:
     table = np.stack(columns, 1)  # [T, validators]
     table[~np.isfinite(table).all(1)] = np.nan
     return np.power(ranks(table), power, dtype=float).mean(1)
+
+
+def select(scores: Mapping[str, ArrayLike], power: float = 1, reserves: int = 0) -> int:
+    """Returns the trial with the lowest `mean_rank`.
+
+    The last `reserves` trials are other kinds of model, which the validators compare less reliably. One of
+    those is selected only if every validator prefers it to the best of the rest.
+    """
+    table = np.array([*scores.values()], dtype=float)  # [validators, T]
+    table[:, ~np.isfinite(table).all(0)] = -np.inf
+    regular = dict(zip(scores, table[:, : table.shape[1] - reserves], strict=True))
+    best = int(mean_rank(regular, power).argmin())
+    better = np.flatnonzero((table > table[:, [best]]).all(0))
+    return int(better[mean_rank(scores, power)[better].argmin()]) if len(better) else best
