@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vpet_fast.paper.commands import analyze, benchmark
     from vpet_fast.runs.classifier import load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["VPetError", "analyze", "benchmark", "load", "sweep"]
 
 # Imported on first use, since PyTorch takes seconds to load.
