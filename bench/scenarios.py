@@ -78,7 +78,7 @@ def uneven_labels(data: Dataset) -> Dataset:
     rng, truth = np.random.default_rng(0), hidden_labels(data, data.pool)
     draws = [rng.permutation(np.flatnonzero(truth == c))[: (1, 20)[c % 2]] for c in range(len(data.classes))]
     rows = np.sort(np.concatenate(draws))
-    return replace(data, labeled_rows=rows, labels=truth[rows])
+    return replace(data, labeled=data.pool.take(rows), labeled_rows=rows, labels=truth[rows])
 
 
 def polluted(data: Dataset, outliers: Images) -> Dataset:

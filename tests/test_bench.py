@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench import gpu, plain
+from bench import accuracy, gpu, plain
 from stacks import PIXELS, network, normalised
 from vpet_fast.tuners import TUNERS
 
@@ -42,3 +42,13 @@ def test_a_part_that_crashes_keeps_its_results_and_the_next_one_runs(tmp_path, m
     python.write_text(f"#!{sys.executable}\nimport time\ntime.sleep(60)")
     [row] = gpu.measure(["infer"], [], 0, False, out)
     assert row.result.startswith("stopped at its time limit")
+
+
+def test_every_accuracy_case_runs_and_the_probe_is_the_script(tiny_dino, tmp_path, monkeypatch):
+    tiny = {"preset": "instant", "backbones": tiny_dino, "image_size": 16, "precision": "fp32"}
+    monkeypatch.setitem(accuracy.RECIPES, "tiny", tiny)
+    rows = list(accuracy.measure(["digits:2"], ["tiny"], list(accuracy.CASES), 1, "", tmp_path))
+    assert [row["teacher test"] for row in rows] == pytest.approx(
+        [row["script test"] for row in rows], abs=1.5
+    )
+    assert accuracy.tables(rows, "test").count("`tiny`, result") == len(accuracy.CASES)
