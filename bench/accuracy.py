@@ -15,11 +15,10 @@ from bench import scenarios
 from vpet_fast import config, recipes
 from vpet_fast.cache import Cache
 from vpet_fast.data import Dataset, open_dataset
-from vpet_fast.jobs import FitHead, Train
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stage, Stages
 from vpet_fast.recipes.builder import Split
-from vpet_fast.recipes.stages import SweepResult, stages
+from vpet_fast.recipes.stages import stages
 
 RECIPES: dict[str, dict[str, Any]] = {
     "small": {"preset": "small"},
@@ -34,7 +33,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "teachers": {"rank": [], "drop_path": 0.0, "augment": "weak"},
         "students": {"lr": 1e-3},
     },
-    # Ablations of `small`.
+    # Variants of `small`.
+    "fine-tuned": {"preset": "small", "students": {"lr": 1e-4}},
     "weak-views": {"preset": "small", "teachers": {"augment": "weak"}},
     "strong-views": {"preset": "small", "teachers": {"augment": "strong"}},
     "one-backbone": {"preset": "small", "method": "st"},
@@ -49,7 +49,7 @@ CASES: dict[str, Callable[[Dataset], Dataset]] = {
     "pool-100": partial(scenarios.small_pool, size=100),
     "pool-1200": partial(scenarios.small_pool, size=1200),
 }
-MODELS = ("result", "fine-tuned", "head", "teacher", "script")
+MODELS = ("result", "teacher", "script")
 Row = dict[str, Any]
 
 
@@ -59,15 +59,6 @@ def _open(argument: str, seed: int, cache: Path) -> Dataset:
     )
     source = scenarios.write_counting(cache / "counting") if name == "counting" else name
     return open_dataset(source, shots=int(shots), seed=seed, cache_dir=cache)
-
-
-def _models(result: SweepResult) -> dict[str, Train]:
-    """The sweep's result, and the candidates that it was chosen from."""
-    models = {"result": result.final.winner, "teacher": result.models["labeled-only"]}
-    first = result.final.trials[0]
-    if first.start and isinstance(head := first.start[0], FitHead) and head in result.final.trials:
-        models |= {"fine-tuned": first, "head": head}
-    return models
 
 
 def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings, skew: float) -> Row:
@@ -80,12 +71,11 @@ def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings, skew: f
     splits: list[Split] = ["labeled", *truths]
     weights = {"validation": None, "test": scenarios.class_weights(len(data.classes), skew)[truths["test"]]}
     frozen = {split: builder.inputs(split, (builder.student[0], "linear")) for split in splits}
-    outputs = {
-        (name, split): builder.outputs(m, split) for name, m in _models(result).items() for split in truths
-    }
+    models = {"result": result.final.winner, "teacher": result.models["labeled-only"]}
+    outputs = {(name, split): builder.outputs(m, split) for name, m in models.items() for split in truths}
 
     def passes(_: ResultLookup) -> Stages[None]:
-        yield Stage("Candidates", [*frozen.values(), *outputs.values()])
+        yield Stage("Script", [*frozen.values(), *outputs.values()])
 
     scheduler.run(passes)
 

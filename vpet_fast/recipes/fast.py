@@ -21,7 +21,7 @@ FAST = replace(
     peft=("lora",),
     ensemble="mean-logits",
     teachers=replace(_SHORT, epochs=50, full_epochs=60, augment=(), budget=160.0),
-    students=replace(_SHORT, lr=(1e-4,), budget=32.0),
+    students=replace(_SHORT, budget=32.0),
     ssl=_SHORT,
     head_start=True,
     smoothing=True,
@@ -65,6 +65,7 @@ REFINEMENT = Refinement(
     least_kept=0.85,
     tolerance=0.01,
 )
+STUDENT_LR = (1e-4,)  # of a PEFT student, if it is fine-tuned
 PROBE_RIDGE = 1.0  # of a logistic regression on the labelled images
 HEAD_RIDGE = (0.05, 4.0)  # of a head on the pool: its features' width over its size, within these limits
 SSL_MEMORY = 0.05  # the share of its steps over which an SSL method builds up its statistics
@@ -78,7 +79,7 @@ def is_needed(settings: Settings) -> bool:
 
 
 class FastRecipe(JobBuilder):
-    """One short teacher a backbone, labels refined over the pool, and a student that continues a teacher."""
+    """One short teacher a backbone, labels refined over the pool, and a new head on one teacher."""
 
     frugal = True
 
@@ -104,20 +105,28 @@ class FastRecipe(JobBuilder):
         return RefinedLabels(rule, outputs, plain, rows, self.labels, self._shares(), REFINEMENT)
 
     def students(self, family: Family, targets: PseudoLabels, teacher: Train | None = None) -> list[Train]:
-        """Step 3: fit a new head to the targets on the teacher's features, and fine-tune from there."""
-        jobs = self.grid(family, self.settings.students, "pool", targets, teacher)
+        """Step 3: fit a new head to the targets on the teacher's features.
+
+        Fine-tuning from there gains only half a point, so it is left to students that have no teacher to
+        start from or no PEFT method, and to users who change the grid.
+        """
+        grid, kind = self.settings.students, TUNERS[family[1]].kind
+        jobs = self.grid(family, replace(grid, lr=grid.lr or STUDENT_LR), "pool", targets, teacher)
         if not self._starts_from_head(family):
             return jobs
-        tuned = None if TUNERS[family[1]].kind == "probe" else teacher
+        tuned = None if kind == "probe" else teacher
         features = self.outputs(tuned, "pool", True) if tuned else self.inputs("pool", (family[0], "linear"))
         ridge = float(np.clip(self.backbones[family[0]].arch.width / self.size("pool"), *HEAD_RIDGE))
         head = self._head(family[0], features, targets, ridge, tuned, self._shares())
-        return [head] if TUNERS[family[1]].kind == "probe" else [replace(job, start=(head,)) for job in jobs]
+        if kind == "probe" or (kind == "peft" and teacher and grid == FAST.students):
+            return [head]
+        return [replace(job, start=(head,)) for job in jobs]
 
     def reserves(self, student: Train) -> list[Train]:
-        """The head that the student starts from, and the teacher under that head."""
-        head = student.start[0] if student.start else None
-        return [head, *head.start] if isinstance(head, FitHead) and head.start else []
+        """The models under the student: the head if it was fine-tuned from one, and the teacher."""
+        head = student if isinstance(student, FitHead) or not student.start else student.start[0]
+        under = [head, *head.start] if isinstance(head, FitHead) and head.start else []
+        return [model for model in under if model is not student]
 
     def baselines(self, family: Family, method: str, teacher: Train | None = None) -> list[Train]:
         """An SSL method's trials, with its statistics scaled to their short schedule."""
