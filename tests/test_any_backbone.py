@@ -19,6 +19,8 @@ SHORT = {
     "teachers": {"epochs": 12},
     "students": {"epochs": 2},
 }
+# MobileNet cannot be made shallow, and with random weights it scrambles an image, so it has more to learn.
+HARDER = {"mobilenetv4": {"shots": 6, "teachers": {"full_lr": 3e-3, "augment": "mild"}}}
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,8 @@ SHORT = {
 )
 def test_a_default_sweep_learns_reloads_and_exports(other, class_folders, tmp_path, family, method, formats):
     backbone = shutil.copytree(other(family).removeprefix("local-dir:"), tmp_path / "backbone")
-    run = sweep(class_folders, tmp_path / "run", backbones=f"local-dir:{backbone}", **SHORT)
+    options = SHORT | HARDER.get(family, {})
+    run = sweep(class_folders, tmp_path / "run", backbones=f"local-dir:{backbone}", **options)
     assert run.results["student"].endswith(f":{method}") and run.results["accuracy"]["v-pet"] > 70
     paths, expected = run.outcome.builder.data.test.names, run.logits("test")
     shutil.rmtree(backbone)
