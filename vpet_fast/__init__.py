@@ -17,6 +17,9 @@ __all__ = ["VPetError", "analyze", "benchmark", "load", "sweep"]
 _FUNCTIONS = {
     "analyze": "paper.commands",
     "benchmark": "paper.commands",
+    "VPETClassifier": "estimator",
+    "embed": "embedding",
+    "suggest": "annotation.suggestions",
     "load": "runs.classifier",
     "sweep": "api",
 }

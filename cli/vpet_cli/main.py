@@ -10,10 +10,14 @@ from vpet_cli.analyze import analyze
 from vpet_cli.benchmark import benchmark
 from vpet_cli.cache import cache
 from vpet_cli.doctor import doctor
+from vpet_cli.embed import embed
+from vpet_cli.evaluate import evaluate
 from vpet_cli.export import export
 from vpet_cli.inspect import inspect
+from vpet_cli.label import label
 from vpet_cli.predict import predict
 from vpet_cli.pseudo_labels import pseudo_labels
+from vpet_cli.suggest import suggest
 from vpet_cli.sweep import sweep
 from vpet_fast import VPetError, __version__
 
@@ -30,7 +34,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[sweep, inspect, predict, pseudo_labels, export, benchmark, analyze, cache, doctor],
+    commands=[
+        *(suggest, label, inspect, sweep, evaluate, predict, pseudo_labels, export),
+        *(embed, benchmark, analyze, cache, doctor),
+    ],
     context_settings={"max_content_width": 100},
 )
 @click.version_option(__version__)

@@ -42,6 +42,9 @@ class Outputs(Job):
     def logits(self, context: JobContext) -> np.ndarray:
         return context.read(self, "logits").arrays["logits"]
 
+    def embeddings(self, context: JobContext) -> np.ndarray:
+        return context.read(self, "features").arrays["features"]
+
     def run(self, context: JobContext) -> None:
         inputs, done = context.read(self.inputs, self.inputs.as_input).arrays[self.inputs.as_input], 0
         model = self.model.model(context)

@@ -1,0 +1,9 @@
+"""`vpet-fast suggest`."""
+
+import click
+
+
+@click.command()
+def suggest() -> None:
+    """List the images to label next."""
+    raise NotImplementedError
