@@ -46,3 +46,17 @@ def is_concentrated(counts: np.ndarray) -> bool:
 def has_lost_classes(recalls: np.ndarray) -> bool:
     """True if half of the classes have a recall under 10%, which a right model of uneven data does not."""
     return bool(np.mean(recalls[~np.isnan(recalls)] < 0.1) >= 0.5)
+
+
+def interval(right: int, total: int) -> tuple[float, float]:
+    """The 95% interval of an accuracy, as shares from 0 to 1. Clopper and Pearson's never covers less.
+
+    Args:
+        right: the number of images that got the right label.
+        total: the number of images, drawn at random.
+    """
+    from scipy.special import betaincinv  # scipy.stats takes a second to import
+
+    low = betaincinv(right, total - right + 1, 0.025) if right else 0.0
+    high = betaincinv(right + 1, total - right, 0.975) if right < total else 1.0
+    return float(low), float(high)
