@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from PIL import Image
 
 from vpet_fast.data.decode import Unreadable, parallel_map
 from vpet_fast.data.decoding import ImageSource, ValueRange, load_image
+from vpet_fast.data.decoding.formats import unread_file
 from vpet_fast.data.decoding.limits import OutOfMemory
 from vpet_fast.data.index import HASH, NO_CONTENT, hash_bytes, hash_files, stamp
 from vpet_fast.errors import VPetError
@@ -49,7 +51,8 @@ class ParquetCell(NamedTuple):
         return (cell.as_py() or {}).get("bytes") or b""
 
 
-Location = File | TarMember | ParquetCell | np.ndarray | None  # None in a placeholder
+# An encoded file's bytes, a PIL image or an array is held in memory. A placeholder has None.
+Location = File | TarMember | ParquetCell | bytes | Image.Image | np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,8 +75,27 @@ class Images:
     def from_arrays(cls, arrays: Iterable[np.ndarray], tag: str) -> "Images":
         """Copies of the `arrays`, named `tag`/0, `tag`/1 and so on."""
         copies = tuple(np.array(array) for array in arrays)
-        hashes = [hash_bytes(f"{array.dtype}{array.shape}".encode() + array.tobytes()) for array in copies]
-        return cls(tuple(f"{tag}/{row}" for row in range(len(copies))), copies, np.array(hashes, HASH))
+        hashes = np.array([_hash_in_memory(array) for array in copies], HASH)
+        return cls(tuple(f"{tag}/{row}" for row in range(len(copies))), copies, hashes)
+
+    @classmethod
+    def from_sources(cls, sources: Iterable[Any], cache_dir: Path, tag: str = "image") -> "Images":
+        """Paths, encoded files' bytes, PIL images, and arrays or tensors [H, W] or [H, W, C], in any mix.
+
+        A file is named by its absolute path, and its hash is kept in `cache_dir`. An image in memory is not
+        copied, and is named `tag`/ROW.
+        """
+        items = [_held(source) for source in sources]
+        paths = [item for item in items if isinstance(item, str)]
+        root = Path(os.path.commonpath([path.rpartition(os.sep)[0] + os.sep for path in paths] or [""]))
+        files = cls.from_files(paths, root, cache_dir)
+        found = zip(files.names, files.locations, files.hashes, strict=True)
+        rows = [
+            next(found) if isinstance(item, str) else (f"{tag}/{row}", item, _hash_in_memory(item))
+            for row, item in enumerate(items)
+        ]
+        names, locations, hashes = zip(*rows, strict=True) if rows else ((), (), ())
+        return cls(names, locations, np.array(hashes, HASH), root=root if paths else None)
 
     @classmethod
     def placeholder(cls, count: int, tag: str) -> "Images":
@@ -144,7 +166,38 @@ class Images:
         )
 
 
-def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location | bytes]:
+def _held(source: Any) -> str | bytes | Image.Image | np.ndarray:
+    """An absolute path, or else the image in memory. An opened image that is still unread is its file."""
+    if isinstance(source, Image.Image):
+        source = unread_file(source) or source
+    if isinstance(source, str | os.PathLike):
+        return os.path.abspath(source)  # noqa: PTH100
+    if isinstance(source, bytes | Image.Image | np.ndarray):
+        return source
+    if type(source).__module__.partition(".")[0] == "torch" and hasattr(source, "numpy"):
+        return source.numpy(force=True)
+    raise VPetError(f"an image must be a path, bytes, a PIL image or an array, not {type(source).__name__}")
+
+
+def _hash_in_memory(image: bytes | Image.Image | np.ndarray) -> bytes:
+    """A hash of all that decides how the image shows."""
+    if isinstance(image, bytes):
+        return hash_bytes(image)
+    if isinstance(image, np.ndarray):
+        return hash_bytes(f"{image.dtype}{image.shape}".encode() + image.tobytes())
+    shown = [image.info.get(name) for name in ("icc_profile", "transparency")]
+    facts = (
+        image.mode,
+        image.size,
+        image.format,
+        image.getpalette(None),
+        sorted(image.getexif().items()),
+        shown,
+    )
+    return hash_bytes(repr(facts).encode() + image.tobytes())
+
+
+def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location]:
     """Replace parquet cells by their bytes. A row group is read whole, so once for a run of its cells."""
     held = None
     for location in locations:
@@ -165,7 +218,7 @@ def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location | bytes]:
 
 
 def _apply(
-    function: Callable[[ImageSource], T], name: str, location: Location | bytes, expected: bytes
+    function: Callable[[ImageSource], T], name: str, location: Location, expected: bytes
 ) -> T | Unreadable:
     try:
         return function(_source(name, location, expected))
@@ -175,10 +228,10 @@ def _apply(
         return Unreadable(name, str(error))
 
 
-def _source(name: str, location: Location | bytes, expected: bytes) -> ImageSource:
+def _source(name: str, location: Location, expected: bytes) -> ImageSource:
     """The image to decode. It must still have the `expected` hash, since results are cached under that."""
     match location:
-        case np.ndarray():
+        case np.ndarray() | Image.Image():
             return location
         case File(path) if expected == NO_CONTENT and not os.path.isfile(path):  # noqa: PTH113
             raise ValueError("no such file")
@@ -195,7 +248,7 @@ def _source(name: str, location: Location | bytes, expected: bytes) -> ImageSour
     return data
 
 
-def _content(name: str, location: Location | bytes) -> bytes:
+def _content(name: str, location: Location) -> bytes:
     match location:
         case bytes():
             return location

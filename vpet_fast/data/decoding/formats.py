@@ -33,7 +33,7 @@ def with_picture(source: ImageSource, size: int | None, use: Callable[[Picture],
     try:
         with NO_WARNINGS:
             if isinstance(source, Image.Image):
-                source = _unread_file(source) or source
+                source = unread_file(source) or source
             if isinstance(source, Image.Image):
                 with NO_MESSAGES:
                     return _use(_from_image(source), use)
@@ -83,7 +83,7 @@ def _cause(error: Exception) -> str:
     return text if plain else f"is damaged ({text})"
 
 
-def _unread_file(image: Any) -> str | bytes | None:
+def unread_file(image: Any) -> str | bytes | None:
     """The file of an image that Pillow has opened but not decoded. Pillow's own decoding may lose bits."""
     if not getattr(image, "tile", None) or image.format not in ("JPEG", "MPO", "PNG", "TIFF", *_others()):
         return None
