@@ -63,6 +63,10 @@ def read_source(
             raise VPetError(f"{name} has a label for every training image: keep N a class with --shots N")
         return splits, shots
     splits = read_path(name, cache_dir, path_column=path_column, label_column=label_column)
+    untrained = np.setdiff1d(splits.labels, [UNLABELED, *np.unique(splits.labels[splits.parts == TRAIN])])
+    if len(untrained) and not splits.published:
+        names = some([repr(splits.classes[label]) for label in untrained])
+        raise VPetError(f"{_absolute(name)}: test classes without a labelled image: {names}")
     return lists.with_authors_labels(splits, _absolute(name), shots, seed), shots
 
 

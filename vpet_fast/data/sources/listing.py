@@ -43,17 +43,15 @@ def build(root: Path, source: str, entries: list[ListedImage], notes: list[str],
         parts = tuple(TRAIN if e.part == TEST and e.label in markers else e.part for e in entries)
     # macOS spells an accented letter as two code points, other systems as one.
     names = {label: unicodedata.normalize("NFC", label) for label in found - markers}
-    classes = sorted({names[label] for _, label, part in entries if part == TRAIN and label in names})
+    classes = sorted(set(names.values()))
     if not names:
         raise no_labels(root, len(entries), notes)
-    spellings = set(names.values())
+    spellings = set(classes)
     if floats := sorted(n for n in spellings if re.fullmatch(r"\d+\.0", n) and n[:-2] in spellings):
         raise VPetError(  # pandas writes whole numbers as floats in a column that has empty cells
             f"{root}: the labels {floats[0][:-2]!r} and {floats[0]!r} could be one class or two; "
             "spell them alike, or give one another name"
         )
-    if unknown := sorted(spellings - set(classes)):
-        raise VPetError(f"{root}: test classes without a labelled image: {some([*map(repr, unknown)])}")
     alike = defaultdict(list)
     for name in classes:
         alike[" ".join(name.casefold().split())].append(repr(name))
