@@ -41,7 +41,7 @@ def write_photos(root, test=True):
 def sweep(dataset, out, **options):
     with mock.patch.object(run_folder, "write", wraps=run_folder.write) as write:
         results = vpet_fast.sweep(dataset, out=out, progress=False, devices="cpu", **options)
-    return Run(out, results, *write.call_args.args[2:])
+    return Run(out, results, *write.call_args.args[2:4])
 
 
 def command(*arguments):

@@ -1,6 +1,7 @@
 """`sweep`: one data set, one method, one run folder."""
 
 import contextlib
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,17 @@ from vpet_fast.runs.driver import Driver, RunOptions, as_json, takes_run_options
 
 
 @takes_run_options
-def sweep(dataset: str | Path, *, shots: int | None = None, **keywords: Any) -> dict[str, Any]:
+def sweep(
+    dataset: Any, *, shots: int | None = None, keep_images: bool = True, **keywords: Any
+) -> dict[str, Any]:
     """Trains a classifier, writes its run folder, and returns the content of OUT/results.json.
 
     Args:
-        dataset: a folder, a CSV, the name of a built-in data set, or hf:OWNER/NAME.
+        dataset: a folder, a CSV, the name of a built-in data set, hf:OWNER/NAME, a pandas DataFrame, or a
+            datasets.Dataset or DatasetDict.
         shots: how many labelled images to draw for each class; by default all that have a label.
+        keep_images: whether the run folder gets a sample of the unlabelled images, on which the int8 export
+            is calibrated and checked.
     """
     options = RunOptions.take(keywords)
     settings = resolve(options.config, **keywords)
@@ -36,7 +42,8 @@ def sweep(dataset: str | Path, *, shots: int | None = None, **keywords: Any) -> 
         outcome, context = driver.scheduler.run(steps), driver.launcher.context
         if outcome.final.diverged:
             raise VPetError(f"every trial of {':'.join(builder.student)} diverged: lower the learning rates")
-        repeat = {"dataset": str(dataset), "shots": shots} | options.for_data
+        typed = str(dataset) if isinstance(dataset, str | os.PathLike) else None
+        repeat = {"dataset": typed, "shots": shots} | options.for_data
         summary = as_json(results.summarise(outcome, context) | {"repeat": repeat} | driver.record())
-        run_folder.write(driver.folder, summary, outcome, context)
+        run_folder.write(driver.folder, summary, outcome, context, keep_images)
     return summary

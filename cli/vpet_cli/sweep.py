@@ -33,6 +33,11 @@ from vpet_cli.output import duration, echo_json, plan_table, table
 @click.option("--seed", type=int, metavar="N", help="Draws the labelled images and all else.  [default: 0]")
 @options.experiment
 @click.option("--out", type=options.PATH, metavar="DIR", help="The run folder.  [default: runs/DATASET-ID]")
+@click.option(
+    "--keep-images/--no-keep-images",
+    default=True,
+    help="Keep 500 small images in the run folder, for the int8 export.",
+)
 @options.dry_run
 @options.as_json
 def sweep(as_json: bool, **arguments: Any) -> None:

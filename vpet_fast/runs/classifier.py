@@ -64,6 +64,7 @@ class Classifier:
 
     def __init__(self, stored: StoredModel, runtime: Runtime) -> None:
         self.classes, self.image_size = stored.classes, stored.backbone.arch.image_size
+        self._width = stored.backbone.arch.width
         self._read = partial(
             read_images, size=self.image_size, value_range=stored.value_range, strict=stored.strict
         )
@@ -106,9 +107,29 @@ class Classifier:
                     top = next(tops)
                     yield Prediction(path, *next(iter(top.items())), top)
 
-    def _tops(self, pixels: list[np.ndarray], top_k: int) -> Iterator[dict[str, float]]:
+    def outputs(self, images: ImageSource | Iterable[ImageSource]) -> tuple[np.ndarray, np.ndarray]:
+        """The float32 features [N, D] and the probabilities [N, C], in the order of `classes`.
+
+        Args:
+            images: as for `predict`. An unreadable one raises `VPetError`.
+        """
+        features, probabilities = [np.empty((0, self._width), "f4")], [np.empty((0, len(self.classes)), "f4")]
+        decoded = self._read(_each(images))
+        while chunk := list(itertools.islice(decoded, _BATCHES * self._model.batch)):
+            if bad := [pixels for pixels in chunk if isinstance(pixels, Unreadable)]:
+                raise VPetError(f"cannot read {bad[0]}")
+            found, logits = self._forward(chunk)
+            features.append(found.numpy())
+            probabilities.append(logits.softmax(1).numpy())
+        return np.concatenate(features), np.concatenate(probabilities)
+
+    def _forward(self, pixels: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         pieces = guarded(self._model.runtime, lambda: list(self._model.stream(np.stack(pixels))))
-        logits = torch.cat([torch.as_tensor(logits) for _, logits in pieces])
+        features, logits = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*pieces, strict=True))
+        return features, logits
+
+    def _tops(self, pixels: list[np.ndarray], top_k: int) -> Iterator[dict[str, float]]:
+        logits = self._forward(pixels)[1]
         order = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]  # ties fall as in argmax
         for labels, values in zip(order.tolist(), logits.softmax(1).gather(1, order).tolist(), strict=True):
             yield {self.classes[label]: value for label, value in zip(labels, values, strict=True)}

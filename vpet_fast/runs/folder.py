@@ -98,17 +98,24 @@ def publish(
         raise VPetError(f"{cause}. The training is cached, so the same command ends quickly") from error
 
 
-def write(folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext) -> None:
-    """Writes a sweep's four files. A folder that has results.json is complete."""
+def write(
+    folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext, keep_images: bool = True
+) -> None:
+    """Writes a sweep's files. A folder that has results.json is complete."""
     publish(
         folder,
-        lambda scratch: _fill(scratch, folder, results, outcome, context),
+        lambda scratch: _fill(scratch, folder, results, outcome, context, keep_images),
         lambda: check_free(folder, results["run_id"]),
     )
 
 
 def _fill(
-    staging: Path, folder: Path, results: dict[str, Any], outcome: SweepResult, context: JobContext
+    staging: Path,
+    folder: Path,
+    results: dict[str, Any],
+    outcome: SweepResult,
+    context: JobContext,
+    keep_images: bool,
 ) -> None:
     run_id, builder, labels = results["run_id"], outcome.builder, None
     model = _model(run_id, outcome, context)
