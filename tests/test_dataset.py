@@ -200,7 +200,7 @@ def test_a_folder_that_cannot_be_trained_on_is_refused(root, load, counts, shots
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [("a.png,cat,tset", "'tset'"), (",cat,", "path is empty"), ("a.png,,test", "needs a label")],
+    [("a.png,cat,tset", "'tset'"), (",cat,", "path is empty")],
 )
 def test_a_bad_csv_row_is_named(tmp_path, load, row, message):
     (tmp_path / "a.csv").write_text(f"path,label,split\n\n{row}\n")

@@ -36,7 +36,7 @@ class FoundTable(NamedTuple):
 
 
 def find_tables(
-    layout: FolderLayout, finder: ImageFinder, columns: Columns
+    layout: FolderLayout, finder: ImageFinder, columns: Columns, without: Path | None = None
 ) -> tuple[list[FoundTable], dict[str, str]]:
     """Find the label tables in a folder, and stop at a file that may be one but cannot be used.
 
@@ -44,6 +44,7 @@ def find_tables(
         layout: The folder.
         finder: Matches rows with the folder's images.
         columns: The columns that the user named.
+        without: A table to pass over.
 
     Returns:
         The tables that label some of the images, and why each other table is not used.
@@ -52,6 +53,8 @@ def find_tables(
     # Class folders inside train/ or labeled/ leave little doubt, so fewer files can stop such a layout.
     settled = "labeled" in layout.splits and len(layout.classes) > 1 and not any(columns)
     for file in _candidates(layout):
+        if file == without:
+            continue
         reason, suspect = "it labels none of these images", _has_usual_name(file) or not settled
         try:
             if "submission" in file.name.lower():

@@ -61,6 +61,12 @@ class FolderLayout:
         """The names of the folders that stand for classes."""
         return sorted({entry.label for entry in self.entries if entry.label is not None})
 
+    @property
+    def marks_classes(self) -> bool:
+        """True if a labeled/ or unlabeled/ folder shows that the classes are no mere batches."""
+        beside = "unlabeled" in self.splits and len(self.classes) > 1
+        return beside or ("labeled" in self.splits and bool(self.classes))
+
     def check(self) -> None:
         """Raise an error if the folders alone do not give each labelled image one class."""
         if self._stray:

@@ -23,6 +23,7 @@ PATHS = (
 )
 LABELS = ("label", "class", "classname", "category", "labels", "choice", "target")
 SPLITS = ("split", "subset")
+OWN_HEADER = ["path", "label", "split"]  # of the tables that `suggest` and `label` write
 
 
 class Columns(NamedTuple):
@@ -122,8 +123,6 @@ def _row(place: str, path: Any, cell: Any, split: Any) -> Row:
     labels = list(dict.fromkeys(filter(None, _labels(cell))))
     if len(labels) > 1:
         raise ValueError(f"{written!r} has several labels ({some([*map(repr, labels)])}); keep one an image")
-    if role == "test" and not labels:
-        raise ValueError("a test image needs a label")
     return Row(place, written, labels[0] if labels else None, role)
 
 

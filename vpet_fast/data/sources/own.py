@@ -4,10 +4,11 @@ import os
 import re
 import unicodedata
 from pathlib import Path
+from typing import NamedTuple
 
 from vpet_fast.data.sources.discovery import FoundTable, find_tables, is_renaming, names_no_image
 from vpet_fast.data.sources.folders import FolderLayout
-from vpet_fast.data.sources.label_tables import Columns, read_label_table
+from vpet_fast.data.sources.label_tables import OWN_HEADER, Columns, read_label_table
 from vpet_fast.data.sources.listing import ListedImage, build, no_labels
 from vpet_fast.data.sources.locating import ImageFinder, locate
 from vpet_fast.data.sources.roles import PARTS, parse_name, role_of
@@ -18,6 +19,22 @@ from vpet_fast.errors import VPetError
 _PLACEHOLDER_ROWS = 5  # Fewer test images may have one class by chance.
 
 
+class Listing(NamedTuple):
+    """A data set's images, before any of them is opened.
+
+    Attributes:
+        source: What results give as the origin of the data.
+        entries: The images.
+        notes: What the reader has to tell the user.
+        tables: The label tables that were read.
+    """
+
+    source: str
+    entries: list[ListedImage]
+    notes: list[str]
+    tables: tuple[Path, ...] = ()
+
+
 def read_table(file: Path, columns: Columns, cache_dir: Path) -> Splits:
     """Read the images that one label table lists, and no others.
 
@@ -26,6 +43,12 @@ def read_table(file: Path, columns: Columns, cache_dir: Path) -> Splits:
         columns: The columns that the user named.
         cache_dir: The folder that holds the index of file hashes.
     """
+    source, entries, notes, _ = list_table(file, columns)
+    return build(file, source, entries, notes, cache_dir)
+
+
+def list_table(file: Path, columns: Columns) -> Listing:
+    """List the images that `read_table` reads, from the same `file` and `columns`."""
     if kind := unsupported(file.name):
         raise VPetError(f"{file} is not a folder or a label table ({kind[0]}: {kind[1]})")
     if is_image(file.name):
@@ -36,7 +59,7 @@ def read_table(file: Path, columns: Columns, cache_dir: Path) -> Splits:
     files = ImageFinder(file.parent, lambda: filter(is_image, walk(file.parent))).find(table)
     if not any(files):
         raise names_no_image(table)
-    return build(file, f"table {file.name}", _listed([FoundTable(table, files)], None), [], cache_dir)
+    return Listing(f"table {file.name}", listed_in([FoundTable(table, files)], None), [], (file,))
 
 
 def read_folder(root: Path, columns: Columns, cache_dir: Path) -> Splits:
@@ -47,15 +70,30 @@ def read_folder(root: Path, columns: Columns, cache_dir: Path) -> Splits:
         columns: The columns that the user named. Naming one makes the tables overrule the folders.
         cache_dir: The folder that holds the index of file hashes.
     """
+    source, entries, notes, _ = list_images(root, columns)
+    return build(root, source, entries, notes, cache_dir)
+
+
+def list_images(root: Path, columns: Columns, to_label: bool = False, without: Path | None = None) -> Listing:
+    """List the images that `read_folder` reads.
+
+    Args:
+        root: The folder.
+        columns: The columns that the user named.
+        to_label: True if labels are still to be given. The folder then needs none, and the folders in it
+            are classes only if a labeled/ or unlabeled/ folder says so.
+        without: A label table to pass over.
+    """
     layout = FolderLayout(root)
+    sorted_by_class = layout.marks_classes or not to_label
     finder = ImageFinder(root, lambda: layout.images)
     try:
-        tables, unused = find_tables(layout, finder, columns)
+        tables, unused = find_tables(layout, finder, columns, without)
     except VPetError:
         if layout.images or not any(map(unsupported, layout.passed.files)):
             raise
         tables, unused = [], {}  # The cause is that the images are still in a zip file, or are DICOM.
-    read = {*unused, *(str(found.table.file) for found in tables)}
+    read = {*unused, str(without), *(str(found.table.file) for found in tables)}
     layout.passed.files = [file for file in layout.passed.files if file not in read]
     notes = layout.passed.notes(root)
     for reason in dict.fromkeys(unused.values()):
@@ -63,11 +101,17 @@ def read_folder(root: Path, columns: Columns, cache_dir: Path) -> Splits:
         notes.append(f"Not used: {some(relative(files, root))} ({reason}).")
 
     if tables:
-        names = some(relative([found.table.file for found in tables], root))
-        entries, table_notes = _combine(layout, finder, tables, names, forced=any(columns))
-        return build(
-            root, f"folder {root.name}, labelled by {names}", entries, table_notes + notes, cache_dir
-        )
+        used = tuple(found.table.file for found in tables)
+        names, forced = some(relative(used, root)), any(columns) or not sorted_by_class
+        entries, table_notes = _combine(layout, finder, tables, names, forced)
+        return Listing(f"folder {root.name}, labelled by {names}", entries, table_notes + notes, used)
+    if layout.images and not sorted_by_class:
+        if len(layout.classes) > 1:
+            folders = some(layout.classes)
+            notes.append(
+                f"The folders {folders} are not taken for classes. If they are, put them in labeled/."
+            )
+        return Listing(f"folder {root.name}", _unlisted(layout, finder, set()), notes)
     if not layout.classes and layout.images:
         raise no_labels(root, len(layout.images), notes)
     if not layout.classes:
@@ -77,10 +121,10 @@ def read_folder(root: Path, columns: Columns, cache_dir: Path) -> Splits:
     if len(layout.classes) == 1 and role_of(f"train {layout.classes[0]}"):  # It is `images` or the like.
         raise no_labels(root, len(layout.images), notes)
     source = f"{'folders' if layout.splits else 'class folders'} {root.name}"
-    return build(root, source, layout.entries, layout.notes(set()) + notes, cache_dir)
+    return Listing(source, layout.entries, layout.notes(set()) + notes)
 
 
-def _listed(tables: list[FoundTable], finder: ImageFinder | None) -> list[ListedImage]:
+def listed_in(tables: list[FoundTable], finder: ImageFinder | None) -> list[ListedImage]:
     """The images that the tables list, each once in a split.
 
     With a `finder`, a table that has no split column takes it from its own name or the image's folder.
@@ -126,8 +170,9 @@ def _combine(
     layout: FolderLayout, finder: ImageFinder, tables: list[FoundTable], names: str, forced: bool
 ) -> tuple[list[ListedImage], list[str]]:
     """The images of a folder that has label tables, and the notes on how it was read."""
-    listed = _listed(tables, finder)
-    _check_placeholders(layout, listed, names)
+    listed = listed_in(tables, finder)
+    if not any(found.table.header[:3] == OWN_HEADER for found in tables):  # A few checks may well agree.
+        _check_placeholders(layout, listed, names)
     paths = {entry.path for entry in listed}
     in_folders = {entry.path: entry for entry in layout.entries}
     of_folder = {
@@ -148,7 +193,7 @@ def _combine(
     note = f"Labels are read from {names}, columns {used.path!r} and {used.label!r}"
     note += " (its `confidence` column suggests a model's guesses)" * ("confidence" in tables[0].table.header)
 
-    if "labeled" in layout.splits and layout.classes and not conflicts:
+    if layout.marks_classes and not conflicts:
         # The table adds to the class folders. An image that has a label from its folder keeps it.
         added = {e.path: e for e in listed if e.path not in in_folders or e.label or e.part != TRAIN}
         for path in added.keys() & of_folder.keys():
@@ -169,14 +214,19 @@ def _combine(
         raise VPetError(
             f"{layout.root}: {others:,} images have a class by their folder but no label in {names}{both}"
         )
-    unlisted = [
-        ListedImage(path, None, VALIDATION if finder.role_of_folder(path) == "validation" else TRAIN)
-        for path in layout.images
-        if path not in paths
-    ]
+    unlisted = _unlisted(layout, finder, paths)
     note += ", not from the names of folders" * bool(conflicts)
     note += f"; the {len(unlisted):,} images not listed there are unlabelled" * bool(unlisted)
     return listed + unlisted, [f"{note}."]
+
+
+def _unlisted(layout: FolderLayout, finder: ImageFinder, listed: set[str]) -> list[ListedImage]:
+    """The folder's images, other than the `listed` ones, without labels."""
+    return [
+        ListedImage(path, None, VALIDATION if finder.role_of_folder(path) == "validation" else TRAIN)
+        for path in layout.images
+        if path not in listed
+    ]
 
 
 def _check_placeholders(layout: FolderLayout, listed: list[ListedImage], names: str) -> None:
