@@ -18,8 +18,9 @@ from vpet_fast.data import load_image
 from vpet_fast.runs import folder as run_folder
 from vpet_fast.runs import pseudo_labels, report
 from vpet_fast.runs.files import FORMAT, MODEL, PSEUDO_LABELS, REPORT, RESULTS
+from vpet_fast.runs.kept_images import NAME as KEPT
 
-FILES = (MODEL, PSEUDO_LABELS, REPORT, RESULTS)
+FILES = (MODEL, PSEUDO_LABELS, REPORT, RESULTS, KEPT)
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +51,15 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != run_folder.LOCK}
 
 
-def test_a_run_is_four_ordinary_files(run, tmp_path):
+def test_a_run_is_ordinary_files_and_private_images(run, tmp_path):
     assert sorted(contents(run.folder)) == sorted(FILES)
     assert json.loads((run.folder / RESULTS).read_bytes()) == run.results
     assert run.results["format"] == FORMAT
     (tmp_path / "plain").touch()
-    assert {(run.folder / name).stat().st_mode for name in FILES} == {(tmp_path / "plain").stat().st_mode}
+    assert {(run.folder / name).stat().st_mode for name in FILES[:-1]} == {
+        (tmp_path / "plain").stat().st_mode
+    }
+    assert (run.folder / KEPT).stat().st_mode & 0o777 == 0o600
 
 
 def test_pseudo_labels_are_the_teachers_votes_on_the_files_they_name(run, photos, tmp_path, monkeypatch):
@@ -190,7 +194,9 @@ def test_the_lock_of_a_restarted_container_is_removed_with_a_line(run, copy, mon
 
 
 def test_a_refusal_names_our_files_and_never_the_folder_for_removal(copy):
-    with pytest.raises(VPetError, match=f"move away its {RESULTS}, {MODEL}, {PSEUDO_LABELS}, {REPORT}$"):
+    with pytest.raises(
+        VPetError, match=f"move away its {RESULTS}, {MODEL}, {PSEUDO_LABELS}, {REPORT}, {KEPT}$"
+    ):
         run_folder.check_free(copy, "another")
 
 

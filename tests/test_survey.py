@@ -256,7 +256,7 @@ def test_labels_alone_are_enough_for_a_method_that_needs_nothing_else(load):
     with pytest.raises(VPetError, match="no unlabelled images"):
         load(files(folders=["train/a", "train/b"] * 3))
     data = load({}, needs_unlabeled=False)
-    assert (len(data.labeled), data.test, data.validation.names) == (6, None, data.labeled.names)
+    assert (len(data.labeled), data.test, set(data.validation.names)) == (6, None, set(data.labeled.names))
     assert "no accuracy is measured" in data.notes[-1]
 
     more = {

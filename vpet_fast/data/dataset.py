@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vpet_fast.data import digests
 from vpet_fast.data.decode import ValueRange, parse_value_range
+from vpet_fast.data.decoding import ImageSource, load_image
 from vpet_fast.data.findings import pixel_notes
 from vpet_fast.data.images import Images
 from vpet_fast.data.index import NO_CONTENT
@@ -23,6 +25,7 @@ from vpet_fast.errors import VPetError
 # Every trial embeds the validation images, so those drawn from a pool are capped at the larger of:
 VALIDATION_IMAGES = 2000
 VALIDATION_PER_CLASS = 10
+_ORDER_SIDE = 112  # of the pixels that order the labelled images
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +82,7 @@ class Prepared(NamedTuple):
 
 
 def open_dataset(
-    name_or_path: StrPath,
+    name_or_path: Any,
     *,
     shots: int | None = None,
     seed: int = 0,
@@ -95,7 +98,8 @@ def open_dataset(
     """Opens a data set and draws the images of one sweep from it.
 
     Args:
-        name_or_path: A built-in name, `hf:OWNER/NAME`, a folder or a table.
+        name_or_path: A built-in name, `hf:OWNER/NAME`, a folder, a table, a pandas DataFrame, or a
+            `datasets.Dataset` or `DatasetDict`.
         shots: How many labels of each class to keep. None keeps all, or takes a built-in set's default.
         seed: Draws the labelled images, and the pool if `max_pool` cuts it.
         data_dir: Holds local copies of built-in and Hugging Face data sets.
@@ -145,7 +149,8 @@ def draw(
     The other arguments are those of `open_dataset`.
     """
     check_request(splits, shots, seed, needs_unlabeled)
-    return select(prepare(splits, shots, cache_dir, value_range), shots, seed, max_pool, needs_unlabeled)
+    data = select(prepare(splits, shots, cache_dir, value_range), shots, seed, max_pool, needs_unlabeled)
+    return _ordered_by_pixels(data, cache_dir) if shots is None else data
 
 
 def check_request(splits: Splits, shots: int | None, seed: int, needs_unlabeled: bool) -> None:
@@ -249,6 +254,25 @@ def without_folder(text: str, images: Images) -> str:
     start = rf"(?<![^\s('\"]){re.escape(str(folder))}"
     text = re.sub(rf"{start}{re.escape(os.sep)}", "", text)
     return re.sub(rf"{start}(?![^\s,;:.)'\"])", lambda _: folder.name, text)
+
+
+def _ordered_by_pixels(data: Dataset, cache_dir: Path | None) -> Dataset:
+    """Orders the labelled images by what they show, so that an array trains as its file does."""
+
+    def digest(source: ImageSource) -> int:
+        pixels = load_image(source, _ORDER_SIDE, data.value_range)
+        return digests.digest((_ORDER_SIDE, _ORDER_SIDE), [pixels.tobytes()])
+
+    survey, every = Survey(data.labeled, data.name, cache_dir), np.ones(len(data.labeled), bool)
+    order = np.lexsort(
+        (data.labels, survey.measure(f"order {data.value_range}", every, np.dtype("u8"), digest))
+    )
+    return replace(
+        data,
+        labeled=data.labeled.take(order),
+        labels=data.labels[order],
+        labeled_rows=data.labeled_rows[order],
+    )
 
 
 def _hold_out(splits: Splits) -> Splits:

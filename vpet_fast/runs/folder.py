@@ -17,7 +17,7 @@ from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
 from vpet_fast.objectives import OBJECTIVES, Sizes
 from vpet_fast.recipes.stages import SweepResult
-from vpet_fast.runs import model_file, pseudo_labels, report
+from vpet_fast.runs import kept_images, model_file, pseudo_labels, report
 from vpet_fast.runs.files import MODEL, PSEUDO_LABELS, REPORT, RESULTS, check_writable, read_results
 from vpet_fast.runs.model_file import StoredModel
 
@@ -28,7 +28,9 @@ _HEADERS: dict[str, Callable[[Path], dict[str, Any]]] = {
     MODEL: model_file.read_header,
     PSEUDO_LABELS: pseudo_labels.read_header,
     REPORT: report.read_header,
+    kept_images.NAME: kept_images.read_header,
 }
+FILES = tuple(_HEADERS)
 
 
 @contextlib.contextmanager
@@ -109,6 +111,20 @@ def write(
     )
 
 
+def restore(folder: Path, results: dict[str, Any], files: dict[str, bytes]) -> None:
+    """Writes a finished run in `folder`, from its `results` and the content of its other `files`."""
+
+    def fill(scratch: Path) -> None:
+        for name, content in files.items():
+            (scratch / name).write_bytes(content)
+        if kept_images.NAME in files:
+            kept_images.make_private(scratch / kept_images.NAME)
+        (scratch / RESULTS).write_text(json.dumps(results | {"out": str(folder)}, indent=1), "utf-8")
+
+    check_free(folder, results["run_id"])
+    publish(folder, fill, lambda: check_free(folder, results["run_id"]))
+
+
 def _fill(
     staging: Path,
     folder: Path,
@@ -124,6 +140,8 @@ def _fill(
     if outcome.pseudo_labels is not None:
         labels = pseudo_labels.unlabelled(builder, outcome.pseudo_labels, context)
         pseudo_labels.store(staging / PSEUDO_LABELS, run_id, builder, labels)
+    if keep_images and not (folder / kept_images.NAME).exists():  # `check_free` refuses another run's
+        kept_images.write(staging / kept_images.NAME, run_id, builder, model.backbone_name, context)
     (staging / REPORT).write_text(
         report.render(results, outcome, context, labels), "utf-8", "backslashreplace"
     )

@@ -5,11 +5,12 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vpet_fast.data.images import Images
-from vpet_fast.data.sources import benchmark, hub, lists, own, shards
+from vpet_fast.data.sources import benchmark, hub, lists, memory, own, shards
 from vpet_fast.data.sources.benchmark import BENCHMARK
 from vpet_fast.data.sources.label_tables import Columns
 from vpet_fast.data.splits import TRAIN, UNLABELED, Splits, some
@@ -21,7 +22,7 @@ DIGITS_SHOTS = 2
 
 
 def read_source(
-    name_or_path: StrPath,
+    name_or_path: Any,
     *,
     shots: int | None = None,
     seed: int = 0,
@@ -34,7 +35,8 @@ def read_source(
     """Read any data set.
 
     Args:
-        name_or_path: A built-in name, `hf:OWNER/NAME`, a folder or a label table.
+        name_or_path: A built-in name, `hf:OWNER/NAME`, a folder, a label table, or what
+            `memory.read_memory` takes.
         shots: The number of labels a class, or None for the source's default.
         seed: The seed that chooses among the authors' labelled subsets.
         data_dir: A folder that holds a local copy of a built-in or `hf:` data set.
@@ -46,7 +48,12 @@ def read_source(
     Returns:
         The images with all their labels, and the shots to draw.
     """
-    name, cache_dir = os.fspath(name_or_path), Path(cache_dir)
+    cache_dir = Path(cache_dir)
+    if not isinstance(name_or_path, str | os.PathLike):
+        splits = memory.read_memory(name_or_path, Columns(path_column, label_column), cache_dir)
+        _check_test_classes(splits, splits.name)
+        return splits, shots
+    name = os.fspath(name_or_path)
     if name == "digits" or name in BENCHMARK:
         _refuse_columns(name, path_column, label_column)
     if name == "digits":
@@ -63,10 +70,7 @@ def read_source(
             raise VPetError(f"{name} has a label for every training image: keep N a class with --shots N")
         return splits, shots
     splits = read_path(name, cache_dir, path_column=path_column, label_column=label_column)
-    untrained = np.setdiff1d(splits.labels, [UNLABELED, *np.unique(splits.labels[splits.parts == TRAIN])])
-    if len(untrained) and not splits.published:
-        names = some([repr(splits.classes[label]) for label in untrained])
-        raise VPetError(f"{_absolute(name)}: test classes without a labelled image: {names}")
+    _check_test_classes(splits, _absolute(name))
     return lists.with_authors_labels(splits, _absolute(name), shots, seed), shots
 
 
@@ -93,6 +97,13 @@ def read_path(
     nearest = difflib.get_close_matches(os.fspath(name).lower(), known, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the data sets are {', '.join(known)}"
     raise VPetError(f"{name}: no such data set, folder or CSV file; {hint}")
+
+
+def _check_test_classes(splits: Splits, name: StrPath) -> None:
+    untrained = np.setdiff1d(splits.labels, [UNLABELED, *np.unique(splits.labels[splits.parts == TRAIN])])
+    if len(untrained) and not splits.published:
+        names = some([repr(splits.classes[label]) for label in untrained])
+        raise VPetError(f"{name}: test classes without a labelled image: {names}")
 
 
 def _refuse_columns(name: StrPath, *columns: str | None) -> None:

@@ -72,8 +72,10 @@ def read_label_table(file: Path, columns: Columns) -> LabelTable:
     """
     paths = [columns.path] if columns.path else PATHS
     labels = [columns.label] if columns.label else LABELS
-    header, records = read_records(file, lambda row: None not in (_find(row, paths), _find(row, labels)))
-    path, label, split = (_find(header, names) for names in (paths, labels, SPLITS))
+    header, records = read_records(
+        file, lambda row: None not in (find_column(row, paths), find_column(row, labels))
+    )
+    path, label, split = (find_column(header, names) for names in (paths, labels, SPLITS))
     first = list(itertools.islice(records, 1)) if path is not None and label is not None else []
     if first and path is not None and not columns.path and _key(header[path]) in IDS:
         # An id beside a column of file names may be a row number, which could match another image.
@@ -95,7 +97,9 @@ def read_label_table(file: Path, columns: Columns) -> LabelTable:
     rows = []
     for place, cell in itertools.chain(first, records):
         try:
-            rows.append(_row(place, cell(path), cell(label), None if split is None else cell(split) or ""))
+            rows.append(
+                parse_row(place, cell(path), cell(label), None if split is None else cell(split) or "")
+            )
         except ValueError as error:
             raise VPetError(f"{file}, {place}: {error}") from error
     return LabelTable(file, header, Columns(header[path], header[label]), rows)
@@ -105,7 +109,7 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-def _find(header: list[str], names: Sequence[str]) -> int | None:
+def find_column(header: list[str], names: Sequence[str]) -> int | None:
     """The number of the column that has the earliest of these names."""
     if len(names) == 1 and names[0] in header:
         return header.index(names[0])
@@ -113,7 +117,8 @@ def _find(header: list[str], names: Sequence[str]) -> int | None:
     return next((keys.index(key) for key in map(_key, names) if key in keys), None)
 
 
-def _row(place: str, path: Any, cell: Any, split: Any) -> Row:
+def parse_row(place: str, path: Any, cell: Any, split: Any) -> Row:
+    """The row with these cells. `split` is None without such a column. A bad cell raises ValueError."""
     written = "" if path is None or isinstance(path, list | dict) else str(path)
     if not written or "\0" in written:
         raise ValueError("the path is empty, is not text or has a NUL in it")

@@ -22,7 +22,14 @@ class ListedImage(NamedTuple):
     part: int
 
 
-def build(root: Path, source: str, entries: list[ListedImage], notes: list[str], cache_dir: Path) -> Splits:
+def build(
+    root: Path,
+    source: str,
+    entries: list[ListedImage],
+    notes: list[str],
+    cache_dir: Path,
+    images: Images | None = None,
+) -> Splits:
     """Number the classes and hash the images.
 
     Args:
@@ -31,6 +38,7 @@ def build(root: Path, source: str, entries: list[ListedImage], notes: list[str],
         entries: The images. There is at least one.
         notes: What the reader has to tell the user.
         cache_dir: The folder that holds the index of file hashes.
+        images: The entries' images, if they are already hashed.
     """
     paths, written, parts = zip(*entries, strict=True)
     found = {label for label in set(written) if label is not None}
@@ -60,7 +68,7 @@ def build(root: Path, source: str, entries: list[ListedImage], notes: list[str],
     numbers = {name: number for number, name in enumerate(classes)}
     number_of: dict[str | None, int] = {label: numbers[name] for label, name in names.items()}
     labels = np.array([number_of.get(label, UNLABELED) for label in written], np.int64)
-    images = Images.from_files(paths, root, cache_dir)
+    images = images or Images.from_files(paths, root, cache_dir)
     # Ordered by content, rows tell nothing of labels, and renaming or labelling a file keeps the digest.
     order = np.argsort(images.hashes, kind="stable")
     return Splits(
