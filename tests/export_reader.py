@@ -29,6 +29,7 @@ def through_onnx(file, images):
     batches = [
         session.run(["logits", "probabilities"], {"pixels": part}) for part in (pixels[:1], pixels[1:])
     ]
+    assert [output.name for output in session.get_outputs()] == ["logits", "probabilities", "unfamiliar"]
     logits, probabilities = map(np.concatenate, zip(*batches, strict=True))
     np.testing.assert_allclose(probabilities, torch.tensor(logits).softmax(1), atol=1e-6)
     return json.loads(metadata["classes"]), logits.tolist()

@@ -51,9 +51,9 @@ def test_predict_needs_only_the_folder_and_no_timm(trained, tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code, *arguments], check=True, env=environment, cwd=tmp_path)
     rows = read_rows(tmp_path / "p.csv")
-    assert ",".join(rows[0]) == "path,label,confidence,label_2,confidence_2,label_3,confidence_3"
+    assert ",".join(rows[0]) == "path,label,confidence,label_2,confidence_2,label_3,confidence_3,unfamiliar"
     for row, path, values in zip(rows, paths, expected, strict=True):
-        cells, order = list(row.values()), np.argsort(-values)
+        cells, order = list(row.values())[:-1], np.argsort(-values)
         assert cells[0] == path
         assert cells[1::2] == [("<script>", "'=1+1", "café")[c] for c in order]
         np.testing.assert_allclose(np.array(cells[2::2], float), values[order], atol=1e-5)
@@ -126,7 +126,8 @@ def test_bad_models_are_named(trained, tmp_path, monkeypatch):
 def test_unreadable_files_are_listed_and_keep_their_row(trained, photos, tmp_path):
     result = command("predict", trained[0], photos / "unlabeled", "--out", tmp_path / "p.csv")
     rows, broken = read_rows(tmp_path / "p.csv"), sorted(map(str, photos.glob("unlabeled/broken*")))
-    assert result.exit_code == 0 and len(rows) == 29 and list(rows[0]) == ["path", "label", "confidence"]
+    assert result.exit_code == 0 and len(rows) == 29
+    assert list(rows[0]) == ["path", "label", "confidence", "unfamiliar"]
     assert [row["path"] for row in rows if not row["label"]] == broken
     assert all(path in result.stderr for path in broken)
     assert command("predict", trained[0], *broken, "--out", tmp_path / "q.csv").exit_code == 1

@@ -1,6 +1,8 @@
 import base64
 import io
 import json
+import shutil
+from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
@@ -11,14 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import binomtest
-from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
+from sklearn.metrics import balanced_accuracy_score, confusion_matrix, precision_score, recall_score
 
 import vpet_fast
 from conftest import write_classes
 from finished_runs import CLASSES, sweep, write_photos
 from vpet_cli.sweep import _outcome
 from vpet_fast.runs import metrics, report, results
-from vpet_fast.runs.report import findings, pictures
+from vpet_fast.runs.report import pictures
+from vpet_fast.runs.scorecard import Scorecard
 
 
 class Parser(HTMLParser):
@@ -49,6 +52,10 @@ def part(page, name):
 
 def cells(table):
     return [["".join(cell.itertext()) for cell in row] for row in table.findall("tr")]
+
+
+def answers(page):
+    return [bold.text for bold in part(page, "verdict").iter("b")]
 
 
 def picture(uri):
@@ -88,20 +95,15 @@ def test_the_tables_agree_with_scikit_learn(run):
     page, truth, given = page_of(run), run.outcome.builder.data.test_labels, run.logits("test").argmax(1)
     matrix = [[int(cell or 0) for cell in row[1:]] for row in cells(part(page, "confusion"))]
     assert matrix == confusion_matrix(truth, given).tolist()
-    rows, predicted = (
-        {row[0]: row for row in cells(part(page, "classes"))},
-        run.logits("validation").argmax(1),
-    )
-    for label, recall in enumerate(recall_score(truth, given, average=None)):
-        row = rows[CLASSES[label]]
-        assert (row[1], row[2], row[4], row[5]) == (
-            "2",
-            str((predicted == label).sum()),
-            "5",
-            f"{recall:.1%}",
-        )
-    assert sum(int(row[3]) for row in rows.values()) == 24
-    assert dict(cells(part(page, "accuracy"))) == {n: f"{a:.1f}%" for n, a in run.results["accuracy"].items()}
+    rows = {row[0]: row[1:] for row in cells(part(page, "classes"))}
+    recall = recall_score(truth, given, average=None)
+    precision = precision_score(truth, given, average=None, zero_division=np.nan)
+    for c, name in enumerate(CLASSES):
+        shares = [f"{share:.1%}".replace("nan%", "\N{EN DASH}") for share in (recall[c], precision[c])]
+        assert rows[name] == ["2", "5", str((given == c).sum()), *shares]
+    accuracies = {row[0]: row[1] for row in cells(part(page, "accuracy"))}
+    assert accuracies == {name: f"{value:.1f}%" for name, value in run.results["accuracy"].items()}
+    assert answers(page)[0] == f"The model is right on {(given == truth).mean():.1%} of 15 test images."
 
 
 def test_a_right_model_of_uneven_classes_has_not_collapsed(options, tmp_path):
@@ -120,33 +122,62 @@ def test_a_right_model_of_uneven_classes_has_not_collapsed(options, tmp_path):
 def test_every_trial_has_a_curve_and_the_ranks_that_selected_it(run):
     page = page_of(run)
     rows = [row for table in page.findall(".//table[@class='trials']") for row in cells(table)]
-    assert len(rows) == len(page.findall(".//polyline")) == len(run.results["trials"])
+    assert len(page.findall(".//polyline")) == len(run.results["trials"])
+    grids = Counter((trial["role"], trial["backbone"], trial["peft"]) for trial in run.results["trials"])
+    assert len(rows) == sum(count for count in grids.values() if count > 1) > 0  # a lone trial has no table
     for row in rows:
         assert np.mean([int(rank) for rank in row[4:11]]) == pytest.approx(float(row[11]), abs=0.006)
 
 
-def test_a_thumbnail_shows_the_file_that_it_names(run):
-    page, classifier, confidences = page_of(run), vpet_fast.load(run.folder), {"least": [], "most": []}
-    for end, found in confidences.items():
-        for figure in part(page, end):
-            shown, original = (
-                picture(figure.find("img").get("src")),
-                Image.open(Path(run.results["repeat"]["dataset"], figure.get("title"))),
-            )
-            assert np.corrcoef(*(np.ravel(image.convert("L")) for image in (shown, original)))[0, 1] > 0.97
-            prediction = classifier.predict(original)
-            assert figure.find(".//bdi").text == prediction.label
-            found.append(prediction.confidence)
-    ordered = confidences["least"] + confidences["most"][::-1]
-    assert len(ordered) == 24 and (np.diff(ordered) > -1e-6).all()
+def test_thumbnails_show_their_files_unsquashed_with_the_models_answers(options, tmp_path):
+    photos = write_photos(tmp_path / "photos")
+    for i, file in enumerate(photos.glob("**/*.png")):
+        Image.open(file).resize((800, 200) if i % 2 else (30, 90)).save(file, compress_level=1)
+    mislabelled = shutil.move(photos / "test/café/0.png", photos / "test/<script>/wrong.png")
+    run = sweep(photos, tmp_path / "run", **options | {"method": "labeled-only"})
+    page, classifier = page_of(run), vpet_fast.load(run.folder)
+    for figure in page.findall(".//figure[@title]"):
+        shown, original = picture(figure.find("img").get("src")), Image.open(photos / figure.get("title"))
+        assert shown.size == {(800, 200): (400, 100), (30, 90): (30, 90)}[original.size]
+        gray = (np.ravel(image.resize(shown.size).convert("L")) for image in (shown, original))
+        assert np.corrcoef(*gray)[0, 1] > 0.97
+        if (answer := figure.find(".//bdi[@class='answer']")) is not None:
+            assert answer.text == classifier.predict(original).label
+
+    def paths(name):
+        return [photos / figure.get("title") for figure in part(page, name).iter("figure")]
+
+    assert sorted(paths("labeled")) == sorted(photos.glob("labeled/*/*"))
+    wrong = {Path(p.path) for p in classifier.predict(photos / "test") if p.label != Path(p.path).parent.name}
+    assert set(paths("wrong")) == wrong and mislabelled in wrong
+    everyone = sorted(
+        p.confidence
+        for p in classifier.predict([*photos.glob("unlabeled/*/*"), photos / "unlabeled/copy.png"])
+    )
+    least = [prediction.confidence for prediction in classifier.predict(paths("least"))]
+    np.testing.assert_allclose(least, everyone[:10], atol=1e-5)
+
+    shutil.rmtree(photos / "labeled")  # as if during training
+    assert (
+        part(parse(report.render(run.results, run.outcome, run.context, None)), "labeled").find(".//img")
+        is None
+    )
 
 
 @pytest.mark.parametrize("method", ["v-pet", "fixmatch", "labeled-only"])
 def test_without_test_labels_no_accuracy_is_shown(options, tmp_path, method):
-    page = page_of(sweep(write_photos(tmp_path, test=False), tmp_path / "run", method=method, **options))
+    photos = write_photos(tmp_path / "my photos", test=False)
+    run = sweep(photos, tmp_path / "run", method=method, **options)
+    page, terminal = page_of(run), _outcome(run.results)
     assert part(page, "accuracy") is None and part(page, "confusion") is None
-    verdict = part(page, "verdict").find("b").text
-    assert ("not trained on" if method == "labeled-only" else "no test labels") in verdict
+    assert answers(page)[0] == "Accuracy is unknown." and answers(page)[0] in terminal
+    assert ("not trained on" if method == "labeled-only" else "is unknown") in answers(page)[1]
+    assert f"vpet-fast suggest '{photos}' --random --count 50" in terminal
+    assert "vpet-fast suggest 'my photos' --random --count 50" in part(page, "steps").find(".//pre").text
+    predicted = run.logits("validation").argmax(1)
+    mix = {name: f"{100 * (predicted == c).mean():.1f}" for c, name in enumerate(CLASSES)}
+    assert {row[0]: row[3][:-1] for row in cells(part(page, "classes"))} == mix
+    assert dict(line.split() for line in terminal.splitlines()[1:4]) == mix
     assert (part(page, "agreement") is not None) == (method == "v-pet")
     assert len(part(page, "skipped")) == 4
 
@@ -159,7 +190,7 @@ def test_diverged_trials_are_shown_as_such(options, tmp_path):
     assert not any("nan" in line.get("points") for line in page_of(run).iter("polyline"))
 
 
-@pytest.mark.parametrize(("collapsed", "verdict"), [("final", "No, they did harm."), ("baseline", "Yes.")])
+@pytest.mark.parametrize(("collapsed", "verdict"), [("final", "did harm"), ("baseline", "helped")])
 def test_a_collapsed_model_is_called_out(run, monkeypatch, collapsed, verdict):
     def outputs(job, context):
         count = len(logits(job, context))
@@ -170,8 +201,8 @@ def test_a_collapsed_model_is_called_out(run, monkeypatch, collapsed, verdict):
     monkeypatch.setattr(vpet_fast.jobs.Outputs, "logits", outputs)
     summary = run.results | results.summarise(run.outcome, run.context)
     page = parse(report.render(summary, run.outcome, run.context, None))
-    assert (part(page, "collapse") is not None) == (collapsed == "final")
-    assert part(page, "verdict").find("b").text == verdict
+    assert ("collapsed" in answers(page)[0]) == (collapsed == "final")
+    assert answers(page)[-1] == f"The unlabelled images {verdict}."
     assert summary["collapsed"] == ("collapsed" in _outcome(summary)) == (collapsed == "final")
 
 
@@ -185,8 +216,7 @@ def test_concentrated_means_one_class_or_few(counts, warned):
 @settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.integers(1, 3000), st.integers(0, 3000))
 def test_mcnemar_is_scipys_binomial_test(fixed, broken):
-    wrong = np.repeat([0, 1], [fixed, broken])
-    found = findings.Test(2, np.zeros_like(wrong), wrong, 1 - wrong).p_value
+    found = metrics.mcnemar(fixed, broken)
     assert found == pytest.approx(binomtest(fixed, fixed + broken).pvalue, abs=1e-9)
 
 
@@ -195,6 +225,6 @@ def test_the_heat_map_has_a_pixel_a_cell_up_to_its_limit(classes, share):
     rng = np.random.default_rng(0)
     truth = np.arange(classes).repeat(4)
     given = np.where(rng.random(len(truth)) < 0.7, truth, rng.integers(classes, size=len(truth)))
-    image = picture(pictures.heat_map(findings.Test(classes, truth, given, given)))
+    image = picture(pictures.heat_map(Scorecard([""] * classes, truth, given, np.ones(len(truth)))))
     expected = confusion_matrix(truth // share, given // share, normalize="true")
     np.testing.assert_allclose((np.asarray(image) / 255) ** 2, expected, atol=0.005)

@@ -59,7 +59,7 @@ def test_a_sweep_reports_selects_and_computes_nothing_twice(sweep):
         assert [t["mean_rank"] for t in trials] == pytest.approx(ranks)
         assert [t["selected"] for t in trials] == [i == np.argmin(ranks) for i in range(len(trials))]
     # Validation for ten trials, the pool for the four winners only, and the test for three models.
-    assert len(keys("outputs")) == 10 + 4 + 3
+    assert len(keys("outputs")) == 10 + 4 + 3 + 1  # the last is the summary of the pool
 
     again = sweep(out="run", shots=5)
     assert again["jobs"]["computed"] == 0 < again["jobs"]["cached"]

@@ -3,17 +3,21 @@
 import contextlib
 import os
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vpet_fast.data import Dataset
 from vpet_fast.errors import VPetError
 from vpet_fast.recipes import create_builder, resolve
 from vpet_fast.recipes.builder import check_names
-from vpet_fast.recipes.stages import stages
 from vpet_fast.runs import folder as run_folder
-from vpet_fast.runs import results
+from vpet_fast.runs import results, trust
 from vpet_fast.runs.driver import Driver, RunOptions, as_json, takes_run_options
+
+SLOW = 15 * 60  # seconds; a longer plan names a quicker preset
+QUICKER = ("fast", "small", "instant")  # the most accurate first
 
 
 @takes_run_options
@@ -32,10 +36,17 @@ def sweep(
     options = RunOptions.take(keywords)
     settings = resolve(options.config, **keywords)
     check_names(settings)
-    with contextlib.closing(Driver(options)) as driver:
+
+    def finish(plan: dict[str, Any]) -> None:
+        plan["quicker"] = _quicker(plan["estimated_seconds"], driver, data, keywords)
+        if options.on_plan:
+            options.on_plan(plan)
+
+    planned = options.dry_run or options.on_plan
+    with contextlib.closing(Driver(replace(options, on_plan=finish if planned else None))) as driver:
         data = driver.open_dataset(dataset, shots, settings.seed, settings.method != "labeled-only")
         builder = create_builder(data, settings, driver.launcher.runtime.precision, not options.dry_run)
-        steps, name = partial(stages, builder), re.sub(r"\W+", "-", Path(data.name).name)
+        steps, name = partial(trust.stages, builder), re.sub(r"\W+", "-", Path(data.name).name)
         plan = driver.plan(results.describe(builder), steps, name, run_folder.check_free)
         if options.dry_run:
             return plan
@@ -47,3 +58,19 @@ def sweep(
         summary = as_json(results.summarise(outcome, context) | {"repeat": repeat} | driver.record())
         run_folder.write(driver.folder, summary, outcome, context, keep_images)
     return summary
+
+
+def _quicker(
+    seconds: float, driver: Driver, data: Dataset, keywords: dict[str, Any]
+) -> dict[str, Any] | None:
+    """For a slow plan, the first preset that is not slow, or else the last that at least halves the time."""
+    found = None
+    for preset in QUICKER:
+        if (found["seconds"] if found else seconds) <= SLOW:
+            break
+        with contextlib.suppress(VPetError):  # the other options may not suit this preset
+            settings = resolve(driver.options.config, **keywords | {"preset": preset})
+            builder = create_builder(data, settings, driver.launcher.runtime.precision, weights=False)
+            estimate = driver.scheduler.plan(partial(trust.stages, builder))["estimated_seconds"]
+            found = {"preset": preset, "seconds": estimate} if estimate <= seconds / 2 else found
+    return found

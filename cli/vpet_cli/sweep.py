@@ -5,7 +5,9 @@ from typing import Any
 import click
 
 from vpet_cli import options
-from vpet_cli.output import duration, echo_json, plan_table, table
+from vpet_cli.output import duration, echo_json, echo_text, paragraphs, plan_table, table
+
+MIX_ROWS = 12  # with more classes, only the most and the least predicted are listed
 
 
 @click.command()
@@ -55,38 +57,56 @@ def sweep(as_json: bool, **arguments: Any) -> None:
     if as_json:
         echo_json(result)
     elif not dry_run:
-        click.echo(
-            "\n".join(["", _outcome(result), *(note for note in result["notes"] if note not in shown)])
-        )
+        echo_text("\n".join(["", *(note for note in result["notes"] if note not in shown), _outcome(result)]))
 
 
 def _heading(plan: dict[str, Any]) -> str:
-    data, settings = plan["dataset"], plan["settings"]
-    images = ", ".join(f"{count:,} {split}" for split, count in data["images"].items())
+    from vpet_fast.runs.verdict import census
+
+    settings = plan["settings"]
     return (
-        f"{data['name']}: {len(data['classes'])} classes; {images} images\n"
+        f"{plan['dataset']['name']}: {census(plan['dataset'])}\n"
         f"{plan['method']} with preset {plan['preset']}, seed {settings['seed']}, "
         f"{settings['image_size']} px; student {plan['student']}"
     )
 
 
 def _outcome(result: dict[str, Any]) -> str:
-    accuracy, jobs = result["accuracy"], result["jobs"]
+    from vpet_fast.runs import verdict
+
+    jobs, steps = result["jobs"], ["What to do next:"]
+    for step in verdict.next_steps(result, result["repeat"]["dataset"], result["out"]):
+        steps += [paragraphs([step.text], "- "), *(f"    {command}" for command in step.commands)]
+    answer = [*verdict.findings(result), verdict.CONFIDENCE[result["calibration"]["kind"]]]
+    parts = (
+        _accuracies(result) if result["accuracy"] else _class_mix(result["class_mix"]),
+        paragraphs(answer),
+        "\n".join(steps),
+        f"Preset {result['preset']}: {jobs['computed']} jobs computed and {jobs['cached']} cached "
+        f"in {duration(result['seconds'])}. The run is in {result['out']}",
+    )
+    return "\n\n".join(parts)
+
+
+def _accuracies(result: dict[str, Any]) -> str:
     rows = [
         (
             name,
             f"{value:.1f}",
-            f"{value - accuracy['labeled-only']:+.1f}",
+            "{:.1f} to {:.1f}".format(*result["accuracy_interval"][name]),
+            f"{value - result['accuracy']['labeled-only']:+.1f}",
             f"{result['balanced_accuracy'][name]:.1f}",
         )
-        for name, value in accuracy.items()
+        for name, value in result["accuracy"].items()
     ]
-    scores = table(("Method", "Test accuracy %", "Against labeled-only", "Balanced accuracy %"), rows)
-    scores += f"\nThe commonest class is {result['majority_share'] or 0:.1f}% of the test images."
-    warning = "The model may have collapsed: it puts most images in a few classes. See report.html.\n"
-    return (
-        f"{scores if rows else 'There are no test labels, so no accuracy.'}\n\n"
-        f"{warning if result['collapsed'] else ''}"
-        f"Preset {result['preset']}: {jobs['computed']} jobs computed and {jobs['cached']} cached "
-        f"in {duration(result['seconds'])}. The run is in {result['out']}"
+    return table(
+        ("Method", "Test accuracy %", "95% interval", "Against labeled-only", "Balanced accuracy %"), rows
     )
+
+
+def _class_mix(shares: dict[str, float]) -> str:
+    rows = [(name, f"{share:.1f}") for name, share in sorted(shares.items(), key=lambda item: -item[1])]
+    if len(rows) > MIX_ROWS:
+        end = MIX_ROWS // 2 - 1
+        rows[end:-end] = [(f"({len(rows) - 2 * end:,} more)", "")]
+    return table(("Predicted class", "Share of images %"), rows)

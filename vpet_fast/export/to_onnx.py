@@ -28,7 +28,7 @@ def obstacle(model: StoredModel) -> str | None:
 
 
 def write(stored: StoredModel, path: Path) -> None:
-    """Traces the encoder's own forward pass, from uint8 pixels to probabilities."""
+    """Traces the encoder's own forward pass, from uint8 pixels to probabilities and the mark `unfamiliar`."""
     from onnxscript import optimizer
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
@@ -38,10 +38,10 @@ def write(stored: StoredModel, path: Path) -> None:
     model.encoder = model.encoder.traceable()
 
     class Graph(torch.nn.Module):
-        def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-            logits = model(pixels)[1]
+        def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+            features, logits = model(pixels)
             assert logits is not None
-            return logits, logits.softmax(-1)
+            return logits, logits.softmax(-1), *([stored.familiar.marks(features)] if stored.familiar else [])
 
     size = stored.backbone.arch.image_size
     with _tracing(stored.peft):
@@ -49,7 +49,7 @@ def write(stored: StoredModel, path: Path) -> None:
             Graph().eval(),
             (torch.zeros(2, 3, size, size, dtype=torch.uint8),),
             input_names=["pixels"],
-            output_names=["logits", "probabilities"],
+            output_names=["logits", "probabilities", *(["unfamiliar"] if stored.familiar else [])],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=_OPSET,
             verbose=False,
@@ -61,7 +61,8 @@ def write(stored: StoredModel, path: Path) -> None:
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with the paths of this computer
     # The graph scales and normalises its input itself.
     steps = {name: value for name, value in stored.preprocessing.items() if name not in ("mean", "std")}
-    program.model.metadata_props.update(classes=json.dumps(stored.classes), preprocessing=json.dumps(steps))
+    facts = {"classes": stored.classes, "preprocessing": steps, "calibration": stored.calibration}
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
     program.save(path)
 
 

@@ -19,6 +19,7 @@ from vpet_fast.diagnostics.guard import guarded
 from vpet_fast.encoders import create_encoder
 from vpet_fast.engine import InferenceModel
 from vpet_fast.errors import VPetError
+from vpet_fast.runs import evaluation
 from vpet_fast.runs.model_file import StoredModel, read_model
 
 _BATCHES = 8  # decoded at a time
@@ -31,6 +32,7 @@ class Prediction(NamedTuple):
     label: str
     confidence: float  # the label's probability
     top: dict[str, float]  # the `top_k` most probable classes, in order
+    unfamiliar: bool | None = None  # true if it is unlike the training images; None from a model of format 1
 
 
 def load(
@@ -60,11 +62,22 @@ def load(
 
 
 class Classifier:
-    """A trained model. `classes` holds its labels, and `image_size` the side that images are resized to."""
+    """A trained model.
+
+    Attributes:
+        classes: its labels.
+        image_size: the side that images are resized to.
+        calibration: what its confidence was fitted to: "test-labels", "teachers" or "none".
+    """
 
     def __init__(self, stored: StoredModel, runtime: Runtime) -> None:
         self.classes, self.image_size = stored.classes, stored.backbone.arch.image_size
-        self._width = stored.backbone.arch.width
+        self.calibration, self._seen, self._width = (
+            stored.calibration,
+            stored.seen,
+            stored.backbone.arch.width,
+        )
+        self._familiar = stored.familiar and stored.familiar._replace(centres=stored.familiar.centres.float())
         self._read = partial(
             read_images, size=self.image_size, value_range=stored.value_range, strict=stored.strict
         )
@@ -94,18 +107,37 @@ class Classifier:
         self, images: ImageSource | Iterable[ImageSource], top_k: int = 1
     ) -> Iterator[Prediction | Unreadable]:
         """Yields a result for each image, in order and in constant memory. The arguments are `predict`'s."""
+        return self._stream(_each(images), top_k)
+
+    def evaluate(
+        self,
+        data: str | os.PathLike[str],
+        *,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        progress: bool = False,
+    ) -> dict[str, Any]:
+        """Scores the model on labelled images, and returns what `vpet-fast evaluate --json` prints.
+
+        Args:
+            data: a folder or a label table. If it has a test split, only that is scored.
+            path_column: the column of a label table that names the images, if its header is unusual.
+            label_column: the column that holds the labels, likewise.
+            progress: whether to show a progress bar.
+        """
+        splits = evaluation.read(data, path_column, label_column)
+        scores = evaluation.score(splits, self.classes, self._stream, self._seen, progress)
+        return scores | {"calibration": self.calibration}
+
+    def _stream(self, images: Iterable[ImageSource], top_k: int = 1) -> Iterator[Prediction | Unreadable]:
         if top_k < 1:
             raise VPetError(f"top_k must be 1 or more, not {top_k}")
-        sources, to_read = itertools.tee(_each(images))
+        sources, to_read = itertools.tee(images)
         decoded = zip(map(_path, sources), self._read(to_read), strict=True)
         while chunk := list(itertools.islice(decoded, _BATCHES * self._model.batch)):
-            tops = self._tops([pixels for _, pixels in chunk if not isinstance(pixels, Unreadable)], top_k)
-            for path, pixels in chunk:
-                if isinstance(pixels, Unreadable):
-                    yield pixels
-                else:
-                    top = next(tops)
-                    yield Prediction(path, *next(iter(top.items())), top)
+            answers = self._answers([item for item in chunk if not isinstance(item[1], Unreadable)], top_k)
+            for _, pixels in chunk:
+                yield pixels if isinstance(pixels, Unreadable) else next(answers)
 
     def outputs(self, images: ImageSource | Iterable[ImageSource]) -> tuple[np.ndarray, np.ndarray]:
         """The float32 features [N, D] and the probabilities [N, C], in the order of `classes`.
@@ -128,11 +160,14 @@ class Classifier:
         features, logits = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*pieces, strict=True))
         return features, logits
 
-    def _tops(self, pixels: list[np.ndarray], top_k: int) -> Iterator[dict[str, float]]:
-        logits = self._forward(pixels)[1]
+    def _answers(self, images: list[tuple[str | None, Any]], top_k: int) -> Iterator[Prediction]:
+        features, logits = self._forward([pixels for _, pixels in images])
+        marks = self._familiar.marks(features).bool().tolist() if self._familiar else [None] * len(images)
         order = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]  # ties fall as in argmax
-        for labels, values in zip(order.tolist(), logits.softmax(1).gather(1, order).tolist(), strict=True):
-            yield {self.classes[label]: value for label, value in zip(labels, values, strict=True)}
+        shares = logits.softmax(1).gather(1, order).tolist()
+        for (path, _), labels, values, mark in zip(images, order.tolist(), shares, marks, strict=True):
+            top = {self.classes[label]: value for label, value in zip(labels, values, strict=True)}
+            yield Prediction(path, self.classes[labels[0]], values[0], top, mark)
 
 
 def _path(source: object) -> str | None:

@@ -17,9 +17,10 @@ from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
 from vpet_fast.objectives import OBJECTIVES, Sizes
 from vpet_fast.recipes.stages import SweepResult
-from vpet_fast.runs import kept_images, model_file, pseudo_labels, report
+from vpet_fast.runs import calibration, kept_images, model_file, pseudo_labels, report, trust
 from vpet_fast.runs.files import MODEL, PSEUDO_LABELS, REPORT, RESULTS, check_writable, read_results
 from vpet_fast.runs.model_file import StoredModel
+from vpet_fast.runs.seen import Seen
 
 LOCK = ".vpet-fast.lock"
 LOCK_SECONDS = 5  # it is held only to rename files, so an older one was left by a dead process
@@ -134,7 +135,7 @@ def _fill(
     keep_images: bool,
 ) -> None:
     run_id, builder, labels = results["run_id"], outcome.builder, None
-    model = _model(run_id, outcome, context)
+    model = _model(results, outcome, context)
     if not _is_stored(model, folder / MODEL):
         model.save(staging / MODEL)
     if outcome.pseudo_labels is not None:
@@ -148,7 +149,7 @@ def _fill(
     (staging / RESULTS).write_text(json.dumps(results, indent=1, allow_nan=False), "utf-8")
 
 
-def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredModel:
+def _model(results: dict[str, Any], outcome: SweepResult, context: JobContext) -> StoredModel:
     job = outcome.final.winner
     backbone, params = job.backbone.load(), job.params(context)
     for name in OBJECTIVES[job.trial.objective].init_params(Sizes(job.classes, backbone.arch.width, 1)):
@@ -157,7 +158,17 @@ def _model(run_id: str, outcome: SweepResult, context: JobContext) -> StoredMode
         backbone = Backbone(backbone.arch, backbone.state | {n: params.pop(n) for n in backbone.parameters})
     data = outcome.builder.data
     return StoredModel(
-        run_id, data.classes, job.backbone.name, backbone, job.trial.peft, params, data.value_range, True
+        results["run_id"],
+        data.classes,
+        job.backbone.name,
+        backbone,
+        job.trial.peft,
+        calibration.fold(params, results["calibration"]["temperature"]),
+        data.value_range,
+        strict=True,
+        calibration=results["calibration"]["kind"],
+        familiar=trust.familiar(outcome, context, sum(w.numel() for w in backbone.state.values())),
+        seen=Seen.of(data, trust.uses_pool(outcome.builder)),
     )
 
 

@@ -14,11 +14,11 @@ class Choices(NamedTuple):
     doubt: np.ndarray  # [N]: 1 - confidence, which unlike the confidence does not round to a constant
 
 
-def choices(logits: np.ndarray) -> Choices:
-    """The choices of [N, C] logits."""
+def choices(logits: np.ndarray, temperature: float = 1.0) -> Choices:
+    """The choices of [N, C] logits, which are first divided by `temperature`."""
     labels, doubts, rows = [], [], max(1, _VALUES // logits.shape[1])
     for start in range(0, len(logits), rows):
-        part = logits[start : start + rows].astype(float)
+        part = logits[start : start + rows].astype(float) / temperature
         top = part.max(1, keepdims=True)
         labels.append(np.where(np.isfinite(top[:, 0]), part.argmax(1), -1))
         with np.errstate(invalid="ignore"):
@@ -46,6 +46,13 @@ def is_concentrated(counts: np.ndarray) -> bool:
 def has_lost_classes(recalls: np.ndarray) -> bool:
     """True if half of the classes have a recall under 10%, which a right model of uneven data does not."""
     return bool(np.mean(recalls[~np.isnan(recalls)] < 0.1) >= 0.5)
+
+
+def mcnemar(fixed: int, broken: int) -> float:
+    """McNemar's exact p-value: between equally good models, a coin decides each disputed image."""
+    from scipy.special import bdtr  # the binomial distribution
+
+    return min(1.0, 2 * float(bdtr(min(fixed, broken), fixed + broken, 0.5)))
 
 
 def interval(right: int, total: int) -> tuple[float, float]:

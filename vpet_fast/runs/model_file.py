@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
@@ -14,7 +15,9 @@ from safetensors.torch import load_file, save_file
 from vpet_fast.config import digest, set_fields
 from vpet_fast.encoders import Architecture, Backbone, short_name
 from vpet_fast.errors import VPetError
+from vpet_fast.runs.familiarity import Familiar
 from vpet_fast.runs.files import FORMAT, MODEL, parse_header, read_results
+from vpet_fast.runs.seen import Seen
 from vpet_fast.tuners import TUNERS, Tuner, Weights
 
 KEY = "vpet_fast"  # of the header in the file's metadata
@@ -32,6 +35,10 @@ class StoredModel:
     params: Weights  # the trainables and the head
     value_range: tuple[float, float] | None = None  # these two are the arguments of `load_image`
     strict: bool = False
+    # Format 1 has none of the rest.
+    calibration: str = "none"  # what the temperature that is folded into the head was fitted to
+    familiar: Familiar | None = None
+    seen: Seen | None = None
 
     @property
     def tuner(self) -> Tuner:
@@ -53,16 +60,19 @@ class StoredModel:
     @property
     def tensors(self) -> Weights:
         parts = {"backbone": self.backbone.state, "trained": self.params}
+        if self.familiar:
+            parts["familiar"] = {"centres": self.familiar.centres}
+        if self.seen:
+            parts["seen"] = {name: torch.from_numpy(hashes) for name, hashes in self.seen._asdict().items()}
         return {f"{part}.{name}": w for part, weights in parts.items() for name, w in weights.items()}
 
     @cached_property
     def checksum(self) -> str:
         """A hash of all that determines a prediction, since the safetensors format has none."""
         hashes = {n: (w.shape, xxhash.xxh3_64_hexdigest(w.numpy().data)) for n, w in self.tensors.items()}
-        reading = (
-            [self.value_range, self.strict] if self.value_range or self.strict else []
-        )  # format 1 has neither
-        return digest(hashes, self.classes, self.backbone.arch, self.peft, *reading)
+        reading = [self.value_range, self.strict] if self.value_range or self.strict else []
+        trust = [self.calibration, self.familiar.threshold] if self.familiar else []  # format 1 has neither
+        return digest(hashes, self.classes, self.backbone.arch, self.peft, *reading, *trust)
 
     def save(self, path: Path) -> None:
         header = {
@@ -73,6 +83,8 @@ class StoredModel:
             "architecture": set_fields(self.backbone.arch),
             "peft": self.peft,
             "preprocessing": self.preprocessing,
+            "calibration": self.calibration,
+            "unfamiliar_above": self.familiar and self.familiar.threshold,
             "checksum": self.checksum,
         }
         save_tensors(self.tensors, path, {KEY: json.dumps(header)})
@@ -116,6 +128,7 @@ def read_model(source: str | os.PathLike[str]) -> StoredModel:
         backbone = Backbone(Architecture.from_json(header["architecture"]), part("backbone."))
         classes, steps = tuple(header["classes"]), header["preprocessing"]
         reading = steps.get("value_range") and tuple(steps["value_range"]), steps.get("strict", False)
+        summary, seen = part("familiar."), {name: hashes.numpy() for name, hashes in part("seen.").items()}
         model = StoredModel(
             header["run_id"],
             classes,
@@ -124,6 +137,9 @@ def read_model(source: str | os.PathLike[str]) -> StoredModel:
             header["peft"],
             part("trained."),
             *reading,
+            calibration=header.get("calibration", "none"),
+            familiar=Familiar(summary["centres"], header["unfamiliar_above"]) if summary else None,
+            seen=Seen(**seen) if seen else None,
         )
         if model.checksum == header["checksum"]:
             return model

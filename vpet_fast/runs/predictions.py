@@ -48,7 +48,7 @@ def write_predictions(
     for note in passed.notes():
         warn(note)
     ranks = ["", *(f"_{k}" for k in range(2, min(top_k, len(classifier.classes)) + 1))]
-    header = ["path", *(column + rank for rank in ranks for column in ("label", "confidence"))]
+    header = ["path", *(column + rank for rank in ranks for column in ("label", "confidence")), "unfamiliar"]
     cell = _path_cell(out)
     done, unreadable, stopped = 0, 0, ""
 
@@ -63,7 +63,11 @@ def write_predictions(
                     yield [cell(result.name), *[""] * (len(header) - 1)]
                 else:
                     top = (value for name, p in result.top.items() for value in (name, round(p, 6)))
-                    yield [cell(str(result.path)), *top]
+                    yield [
+                        cell(str(result.path)),
+                        *top,
+                        "" if result.unfamiliar is None else int(result.unfamiliar),
+                    ]
         except (KeyboardInterrupt, VPetError) as error:
             if not done:
                 raise

@@ -12,8 +12,9 @@ from vpet_fast.encoders import short_name
 from vpet_fast.jobs import JobContext, Train
 from vpet_fast.recipes.builder import Family, JobBuilder, Split
 from vpet_fast.recipes.stages import GridSearch, SweepResult
-from vpet_fast.runs import metrics
+from vpet_fast.runs import metrics, trust
 from vpet_fast.runs.files import FORMAT
+from vpet_fast.runs.scorecard import Scorecard, percent
 
 
 def describe(builder: JobBuilder) -> dict[str, Any]:
@@ -37,11 +38,24 @@ def describe(builder: JobBuilder) -> dict[str, Any]:
             "value_range": data.value_range,
             "classes": list(data.classes),
             "images": {split: builder.size(split) for split in splits},
+            "distinct_images": _distinct_images(builder),
             "digests": digests,
         },
         "settings": dataclasses.asdict(settings),
         "weights": weights,
         "notes": [*data.notes, *builder.notes],
+    }
+
+
+def _distinct_images(builder: JobBuilder) -> dict[str, int]:
+    """Counts each image once, although the pool holds the labelled images and often the validation ones."""
+    data = builder.data
+    in_pool = np.isin(data.validation.hashes, data.pool.hashes).all()
+    return {
+        "labeled": len(data.labeled),
+        "unlabeled": builder.size("pool") - len(data.labeled),
+        "validation": 0 if in_pool else builder.size("validation"),
+        "test": 0 if data.test is None else len(data.test),
     }
 
 
@@ -65,33 +79,50 @@ def summarise(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
     if builder.settings.method != "labeled-only":
         trials += _trials("student" if builder.voters else "ssl", builder.student, outcome.final)
     listed = [{"path": path, "reason": reason} for path, reason in skipped.items()]
-    return summary | _quality(outcome, context) | {"trials": trials, "skipped": listed}
+    strays = trust.strays(outcome, context)
+    return summary | _quality(outcome, context) | {"strays": strays, "trials": trials, "skipped": listed}
+
+
+def scorecard(outcome: SweepResult, model: Train, context: JobContext, temperature: float = 1.0) -> Scorecard:
+    """The model's answers for the test images, or for the labelled ones if there are none."""
+    data = outcome.builder.data
+    split: Split = "labeled" if data.test_labels is None else "test"
+    found = metrics.choices(outcome.builder.outputs(model, split).logits(context), temperature)
+    truth = data.labels if data.test_labels is None else data.test_labels
+    return Scorecard(data.classes, truth, found.label, 1 - found.doubt)
 
 
 def _quality(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
-    """The test figures in percent, and whether the final model has collapsed."""
-    builder, truth, classes = (
-        outcome.builder,
-        outcome.builder.data.test_labels,
-        len(outcome.builder.data.classes),
+    """The test figures in percent, and what can be said of the final model without them."""
+    builder, final, method = outcome.builder, outcome.final.winner, outcome.builder.settings.method
+    calibration, classes = trust.calibrate(outcome, context), builder.data.classes
+    cards = {
+        name: scorecard(outcome, model, context, calibration["temperature"] if name == method else 1.0)
+        for name, model in (outcome.models if builder.data.test is not None else {}).items()
+    }
+    scores = {name: card.summary() for name, card in cards.items()}
+    after, before = (
+        metrics.choices(builder.outputs(model, "validation").logits(context)).label
+        for model in (final, outcome.models["labeled-only"])
     )
-
-    def labels(model: Train, split: Split) -> np.ndarray:
-        return metrics.choices(builder.outputs(model, split).logits(context)).label
-
-    def recall(model: Train) -> np.ndarray:
-        known = (builder.data.labels, "labeled") if truth is None else (truth, "test")
-        return metrics.recall(known[0], labels(model, known[1]), classes)  # type: ignore[arg-type]
-
-    tested, final = {} if truth is None else outcome.models, outcome.final.winner
-    predicted = np.bincount(labels(final, "validation"), minlength=classes)
+    change: dict[str, Any] = {"changed": percent((after != before).mean())}
+    change |= dict.fromkeys(("fixed", "broken", "p_value"))
+    if cards:
+        now, then = cards[method].right, cards["labeled-only"].right
+        fixed, broken = int((now & ~then).sum()), int((then & ~now).sum())
+        change |= {"fixed": fixed, "broken": broken, "p_value": metrics.mcnemar(fixed, broken)}
+    predicted = np.bincount(after, minlength=len(classes))
+    collapsed = metrics.is_concentrated(predicted)
     return {
-        "accuracy": {name: round(outcome.accuracy(model, context), 4) for name, model in tested.items()},
-        "balanced_accuracy": {
-            name: round(100 * np.nanmean(recall(model)), 4) for name, model in tested.items()
-        },
-        "majority_share": None if truth is None else round(100 * np.bincount(truth).max() / len(truth), 4),
-        "collapsed": metrics.is_concentrated(predicted) and metrics.has_lost_classes(recall(final)),
+        "accuracy": {name: found["accuracy"] for name, found in scores.items()},
+        "accuracy_interval": {name: found["interval"] for name, found in scores.items()},
+        "balanced_accuracy": {name: found["balanced_accuracy"] for name, found in scores.items()},
+        "majority_share": scores[method]["majority_share"] if scores else None,
+        "evaluation": scores.get(method),
+        "against_labeled_only": change,
+        "calibration": calibration,
+        "class_mix": dict(zip(classes, map(percent, predicted / predicted.sum()), strict=True)),
+        "collapsed": collapsed and metrics.has_lost_classes(scorecard(outcome, final, context).recall),
     }
 
 

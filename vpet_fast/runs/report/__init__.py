@@ -12,9 +12,12 @@ from vpet_fast.encoders import short_name
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs import JobContext
 from vpet_fast.recipes.stages import SweepResult
-from vpet_fast.runs import metrics
+from vpet_fast.runs import metrics, verdict
 from vpet_fast.runs.files import FORMAT, parse_header
-from vpet_fast.runs.report import findings, pictures
+from vpet_fast.runs.pseudo_labels import readable_rows
+from vpet_fast.runs.report import findings, galleries, pictures
+from vpet_fast.runs.results import scorecard
+from vpet_fast.runs.scorecard import mistakes
 
 
 def render(
@@ -23,41 +26,55 @@ def render(
     """The page of a finished sweep. `pool` holds its pseudo-labels, if there are any."""
     import jinja2
 
-    builder, data = outcome.builder, outcome.builder.data
-    final, baseline = outcome.final.winner, outcome.models["labeled-only"]
-    validation = [
-        metrics.choices(builder.outputs(m, "validation").logits(context)) for m in (final, baseline)
-    ]
-    counts = {"labelled": data.labels, "predicted": validation[0].label}
-    counts |= {} if pool is None else {"pseudo": pool["label"]}
+    builder, data, final = outcome.builder, outcome.builder.data, outcome.final.winner
+    temperature, scores = results["calibration"]["temperature"], results["evaluation"]
+    validation = data.validation.take(readable_rows(builder, "validation"))
+    answers = metrics.choices(builder.outputs(final, "validation").logits(context), temperature)
+    counts = {"labelled": data.labels, "predicted": answers.label}
     counts = {name: np.bincount(labels, minlength=len(data.classes)) for name, labels in counts.items()}
-    test = None
-    if data.test_labels is not None:
-        labels = (metrics.choices(outcome.test_outputs(m).logits(context)).label for m in (final, baseline))
-        test = findings.Test(len(data.classes), data.test_labels, *labels)
+    card = scorecard(outcome, final, context, temperature) if scores else None
+    # The classes to look at come first: the least accurate, or else the most predicted.
+    order = np.argsort(card.recall if card else -counts["predicted"], kind="stable")
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"n": "{:,}".format, "percent": "{:.1%}".format, "short": short_name}
+    environment.filters |= {"n": "{:,}".format, "percent": _percent, "short": short_name}
     page = environment.from_string(resources.files(__name__).joinpath("page.html").read_text("utf-8"))
     return page.render(
         header={"format": FORMAT, "run_id": results["run_id"]},
         run=results,
         classes=data.classes,
+        census=verdict.census(results["dataset"]),
+        findings=verdict.findings(results),
+        steps=verdict.next_steps(
+            results, _private(results["repeat"]["dataset"]), _private(results["out"]) or "."
+        ),
+        confidence=verdict.CONFIDENCE[results["calibration"]["kind"]],
+        order=order.tolist(),
         counts={name: values.tolist() for name, values in counts.items()},
-        # The classes to look at come first: the least accurate, or else the least predicted.
-        order=np.argsort(counts["predicted"] if test is None else test.recall(test.final), kind="stable"),
-        effective_classes=metrics.effective_classes(counts["predicted"]),
-        baseline=baseline.digest,
-        changed=float((validation[0].label != validation[1].label).mean()),
+        scores=scores,
+        confusions=mistakes(scores) if scores else [],
+        heat_map=card and pictures.heat_map(card),
+        labeled=galleries.labeled(data, order),
+        predicted={} if card else galleries.predicted(validation, answers, order),
+        mistakes=galleries.mistakes(data.test, card) if card and data.test else [],
+        least_certain=galleries.least_certain(validation, answers, data.classes),
+        strays=galleries.strays(data.pool, results["strays"]["images"]),
+        baseline=outcome.models["labeled-only"].digest,
         agreement=None if pool is None else findings.agreement(pool["agreement"]),
-        test=test,
-        heat_map=None if test is None else pictures.heat_map(test),
         grids=findings.grids(results["trials"], outcome, context),
         curves=pictures.curves,
-        gallery=pictures.gallery(builder, final, validation[0], context),
     )
+
+
+def _private(path: str | None) -> str | None:
+    """Only the last name of an absolute path, since a report gets passed on."""
+    return Path(path).name if path and Path(path).is_absolute() else path
+
+
+def _percent(value: float | None) -> str:
+    return "\N{EN DASH}" if value is None else f"{value:.1f}%"
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The pictures of a report, as SVG coordinates and data URIs."""
+"""The charts of a report, as SVG coordinates and data URIs."""
 
 import base64
 import io
@@ -7,17 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vpet_fast.data.splits import rank_in_class
-from vpet_fast.jobs import JobContext, Train
-from vpet_fast.recipes.builder import JobBuilder
-from vpet_fast.runs.metrics import Choices
-from vpet_fast.runs.pseudo_labels import readable_rows
-from vpet_fast.runs.report.findings import Test
+from vpet_fast.runs.scorecard import Scorecard
 
 POINTS = 60  # of a loss curve
 HEAT_MAP_SIDE = 1000  # with more classes, neighbours share a pixel
-THUMBNAILS = 24
-THUMBNAIL_SIDE = 128
 
 
 class Curves(NamedTuple):
@@ -43,51 +36,21 @@ def curves(grid: list[dict[str, Any]]) -> Curves:
     return Curves(top, lines)
 
 
-def heat_map(test: Test) -> str:
+def heat_map(card: Scorecard) -> str:
     """A row for each true class. The square root of its shares keeps rare mistakes visible."""
-    side = min(test.classes, HEAT_MAP_SIDE)
+    classes = len(card.classes)
+    side = min(classes, HEAT_MAP_SIDE)
     table = np.zeros((side, side), np.float32)
-    for (true, given), count in test.confusion.items():
-        table[true * side // test.classes, given * side // test.classes] += count
+    for (true, given), count in card.confusion.items():
+        table[true * side // classes, given * side // classes] += count
     depth = np.sqrt(table / table.sum(1, keepdims=True).clip(min=1))
     image = Image.fromarray(np.rint(255 * depth).astype(np.uint8))
     image.putpalette(np.linspace((255, 255, 255), (8, 48, 107), 256).astype(np.uint8).tobytes())
-    return _uri(image, "png")
-
-
-class Thumbnail(NamedTuple):
-    """A validation image with the model's answer."""
-
-    uri: str
-    path: str
-    label: str
-    confidence: float
-
-
-def gallery(
-    builder: JobBuilder, model: Train, choices: Choices, context: JobContext
-) -> dict[str, list[Thumbnail]]:
-    """Validation images as the model saw them. The most certain take the classes in turn."""
-    pixels = context.read(builder.pixels("validation", model.backbone.name), "inputs").arrays["inputs"]
-    rows, order = readable_rows(builder, "validation"), np.argsort(choices.doubt, kind="stable")
-    count = min(THUMBNAILS, len(order) // 2)
-    sure = order[: len(order) - count]
-    sure = sure[np.argsort(rank_in_class(choices.label[sure]), kind="stable")[:count]]
-
-    def thumbnail(i: int) -> Thumbnail:
-        image = Image.fromarray(pixels[i].transpose(1, 2, 0))
-        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        path, label = (
-            builder.data.relative(builder.data.validation.names[rows[i]]),
-            builder.data.classes[choices.label[i]],
-        )
-        return Thumbnail(_uri(image, "jpeg", quality=85), path, label, 1 - choices.doubt[i])
-
-    most = sorted(sure, key=lambda i: choices.doubt[i])
-    return {"least": [*map(thumbnail, order[::-1][:count])], "most": [*map(thumbnail, most)]}
-
-
-def _uri(image: Image.Image, kind: str, **options: Any) -> str:
     encoded = io.BytesIO()
-    image.save(encoded, kind, **options)
-    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    image.save(encoded, "png")
+    return data_uri(encoded.getvalue(), "png")
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    """An image file of the format `kind` as an address that holds it."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
