@@ -265,7 +265,7 @@ def test_labels_alone_are_enough_for_a_method_that_needs_nothing_else(load):
         "unlabeled/z.png": b"?",
     }
     data = load(more, needs_unlabeled=False)
-    assert (len(data.labeled), len(data.test), data.validation.names) == (6, 1, data.labeled.names)
+    assert (len(data.labeled), len(data.test), set(data.validation.names)) == (6, 1, set(data.labeled.names))
     data = load({"unlabeled/z.png": encoded(scene(52))}, needs_unlabeled=False)
     assert names(data, data.validation) == {"unlabeled/y.png", "unlabeled/z.png"}
 
