@@ -53,7 +53,8 @@ MODELS = ("result", "teacher", "script")
 Row = dict[str, Any]
 
 
-def _open(argument: str, seed: int, cache: Path) -> Dataset:
+def open_argument(argument: str, seed: int, cache: Path) -> Dataset:
+    """Opens NAME or NAME:SHOTS."""
     name, _, shots = (
         argument.rpartition(":") if argument.rpartition(":")[2].isdigit() else (argument, "", "2")
     )
@@ -97,11 +98,16 @@ def measure(
     data: Sequence[str], recipe: Sequence[str], case: Sequence[str], seeds: int, outliers: str, cache: Path
 ) -> Iterator[Row]:
     """One row a run. All goes through the cache, so a second call computes only what is new."""
-    cases = CASES | {"polluted": lambda plain: scenarios.polluted(plain, _open(outliers, 0, cache).pool)}
+    cases = CASES | {
+        "polluted": lambda plain: scenarios.polluted(plain, open_argument(outliers, 0, cache).pool)
+    }
     with contextlib.closing(open_launcher(Cache(cache))) as launcher:
         scheduler = Scheduler(launcher, progress=False)
         for variant, name, seed, argument in itertools.product(case, recipe, range(seeds), data):
-            plain, settings = _open(argument, seed, cache), recipes.resolve(seed=seed, **RECIPES[name])
+            plain, settings = (
+                open_argument(argument, seed, cache),
+                recipes.resolve(seed=seed, **RECIPES[name]),
+            )
             row = _run(scheduler, cases[variant](plain), settings, SKEWS.get(variant, 1.0))
             yield {"data": plain.name, "case": variant, "recipe": name, "seed": seed} | row
 

@@ -10,11 +10,16 @@ LIMIT = 64.0  # a temperature lies between 1 / LIMIT and LIMIT
 _VALUES = 2**20  # logits that are enough for a mean
 
 
-def temperature(logits: np.ndarray, accuracy: float) -> float:
-    """The temperature at which the mean confidence of [N, C] logits equals `accuracy`, a share.
+def temperature(logits: np.ndarray, right: np.ndarray) -> float:
+    """The temperature at which the mean confidence equals the accuracy.
 
     Unlike a fit of the likelihood, this is not swayed by a few confident mistakes.
+
+    Args:
+        logits: [N, C].
+        right: [N], whether each image's top class is right, or how probable that is.
     """
+    accuracy = (right.sum() + 1) / (len(right) + 2)  # by Laplace's rule, a few right answers are no certainty
     sample = torch.tensor(logits[:: max(1, logits.size // _VALUES)]).double()
     low, high = 1 / LIMIT, LIMIT
     for _ in range(20):
@@ -22,11 +27,6 @@ def temperature(logits: np.ndarray, accuracy: float) -> float:
         too_sure = (sample / middle).softmax(1).amax(1).nanmean().item() > accuracy
         low, high = (middle, high) if too_sure else (low, middle)
     return float(f"{(low * high) ** 0.5:.4g}")
-
-
-def expected(right: np.ndarray) -> float:
-    """The accuracy to expect after [N] outcomes from 0 to 1. By Laplace's rule it is never 0 or 1."""
-    return float((right.sum() + 1) / (len(right) + 2))
 
 
 def can_fold(tuner: Tuner) -> bool:

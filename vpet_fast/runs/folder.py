@@ -167,7 +167,7 @@ def _model(results: dict[str, Any], outcome: SweepResult, context: JobContext) -
         data.value_range,
         strict=True,
         calibration=results["calibration"]["kind"],
-        familiar=trust.familiar(outcome, context, sum(w.numel() for w in backbone.state.values())),
+        familiar=trust.familiar(outcome, context, backbone),
         seen=Seen.of(data, trust.uses_pool(outcome.builder)),
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vpet_fast.data.splits import rank_in_class
+from vpet_fast.encoders import Backbone
 from vpet_fast.jobs import JobContext, Outputs
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.recipes import stages as recipe
@@ -71,7 +72,7 @@ def calibrate(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
         kind, (logits, right) = "teachers", agreement(outcome, context)
     else:
         return {"kind": "none", "temperature": 1.0}
-    return {"kind": kind, "temperature": calibration.temperature(logits, calibration.expected(right))}
+    return {"kind": kind, "temperature": calibration.temperature(logits, right)}
 
 
 def agreement(outcome: SweepResult, context: JobContext) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +86,7 @@ def agreement(outcome: SweepResult, context: JobContext) -> tuple[np.ndarray, np
     return logits, (np.array(votes) == logits.argmax(1)).mean(0)
 
 
-def familiar(outcome: SweepResult, context: JobContext, backbone_values: int) -> familiarity.Familiar:
+def familiar(outcome: SweepResult, context: JobContext, backbone: Backbone) -> familiarity.Familiar:
     """The summary of the final model's features. Its threshold is set on the validation images."""
     builder, (rows, outputs) = outcome.builder, sample(outcome)
     features, hashes = outputs.embeddings(context), builder.data.pool.hashes[rows]
@@ -104,7 +105,7 @@ def familiar(outcome: SweepResult, context: JobContext, backbone_values: int) ->
     order = np.argsort(hashes, kind="stable")
     shared = np.isin(hashes[order], check_hashes[used])
     shared[-1] &= not shared.all()
-    count = familiarity.centre_count(backbone_values, features.shape[1])
+    count = familiarity.centre_count(sum(w.numel() for w in backbone.state.values()), backbone.arch.width)
     return familiarity.summarise(features[order], checks[used], shared, count)
 
 

@@ -32,7 +32,7 @@ class Finding(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Something to do next, and the commands for it."""
+    """Something to do next, and the commands or options for it."""
 
     text: str
     commands: tuple[str, ...] = ()
@@ -152,7 +152,8 @@ def next_steps(results: dict[str, Any], data: str | None, run: str) -> list[Step
             Step(f"Measure the accuracy: label {CHECK_IMAGES} random images, and score them.", check)
         )
         text = "Compare the predicted class mix with what you know. If it is far off, so is the model."
-        steps.append(Step(text + " Known shares help: --class-shares NAME=0.7." * takes_shares))
+        text += " If you know a class's share, repeat the sweep with it." * takes_shares
+        steps.append(Step(text, ("--class-shares NAME=0.7",) * takes_shares))
     else:
         name, (low, high) = scores["majority_class"], scores["interval"]
         true, given = scores["majority_share"], 100 * scores["classes"][name]["predicted"] / scores["images"]
@@ -160,9 +161,9 @@ def next_steps(results: dict[str, Any], data: str | None, run: str) -> list[Step
             option = shlex.quote(f"{name}={true / 100:.2f}")
             text = (
                 f"{name!r} is {true:.0f}% of the test images but {given:.0f}% of the answers. If your "
-                f"unlabelled images have that mix too, repeat the sweep with --class-shares {option}."
+                "unlabelled images have that mix too, repeat the sweep with this option."
             )
-            steps.append(Step(text))
+            steps.append(Step(text, (f"--class-shares {option}",)))
         if high - low > WIDE_INTERVAL:
             steps.append(Step("Label more random test images: these are too few for a firm figure.", check))
         if sure := threshold(scores):
@@ -176,6 +177,8 @@ def next_steps(results: dict[str, Any], data: str | None, run: str) -> list[Step
         steps.append(Step(text))
     if scores and scores["interval"][0] >= 90:
         steps.append(Step("Put the model to use.", (f"vpet-fast export {shlex.quote(run)}",)))
+    elif results["dataset"]["shots"]:
+        steps.append(Step("For a better model, give it more labels: repeat the sweep with more --shots."))
     else:
         text = "For a better model, label more images and repeat the sweep."
         steps.append(Step(text, on_data("label {data}")))

@@ -47,9 +47,7 @@ def render(
         classes=data.classes,
         census=verdict.census(results["dataset"]),
         findings=verdict.findings(results),
-        steps=verdict.next_steps(
-            results, _private(results["repeat"]["dataset"]), _private(results["out"]) or "."
-        ),
+        steps=verdict.next_steps(results, *_paths(results)),
         confidence=verdict.CONFIDENCE[results["calibration"]["kind"]],
         order=order.tolist(),
         counts={name: values.tolist() for name, values in counts.items()},
@@ -68,9 +66,11 @@ def render(
     )
 
 
-def _private(path: str | None) -> str | None:
-    """Only the last name of an absolute path, since a report gets passed on."""
-    return Path(path).name if path and Path(path).is_absolute() else path
+def _paths(results: dict[str, Any]) -> tuple[str | None, str]:
+    """The data set and the run for the page's commands. A report gets passed on, so no path is absolute."""
+    data, run = results["repeat"]["dataset"], results["out"]
+    data = Path(data).name if data and Path(data).is_absolute() else data
+    return data, "RUN" if Path(run).is_absolute() else run
 
 
 def _percent(value: float | None) -> str:

@@ -56,7 +56,7 @@ def labeled(data: Dataset, order: np.ndarray) -> dict[int, list[Shown]]:
 
 def predicted(images: Images, answers: Choices, order: np.ndarray) -> dict[int, list[Shown]]:
     """Random ones among the `images` that the model gives to each of the first classes in `order`."""
-    shuffled = np.argsort(images.hashes, kind="stable")
+    shuffled = np.random.default_rng(0).permutation(len(images))
     return _grouped(images, {c: shuffled[answers.label[shuffled] == c][:ROW] for c in order[:CLASSES]})
 
 
