@@ -188,7 +188,7 @@ def test_the_compiled_path_is_whole_graphs_made_once(tmp_path, monkeypatch, peft
     monkeypatch.setattr("vpet_fast.engine.train.LONG_RUN", 0)
     monkeypatch.setattr("vpet_fast.engine.train.WORTH_COMPILING", 0)
     monkeypatch.setattr("vpet_fast.engine.infer.WORTH_COMPILING", 0)
-    monkeypatch.setattr("vpet_fast.engine.infer.CPU_BYTES", 8 * 21 * 128 * 4)
+    monkeypatch.setattr("vpet_fast.engine.infer.CPU_VALUES", 8 * 21 * 128)
     runtime._compile.cache_clear()
     torch._dynamo.reset()
     eager = network(write_backbone(tmp_path, "vit_small_patch14_reg4_dinov2", depth=4))

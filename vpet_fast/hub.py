@@ -58,9 +58,8 @@ def model_file(repository: str, names: Sequence[str]) -> Path:
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        for name in names:
-            if isinstance(path := hub.try_to_load_from_cache(repository, name), str):
-                return Path(path)
+        if path := cached_file(repository, names):
+            return path
         for name in names:
             try:  # unlike the download, this request gives up at once and says why
                 found = hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=TIMEOUT_SECONDS)
@@ -76,10 +75,18 @@ def model_file(repository: str, names: Sequence[str]) -> Path:
     raise HubError(f"{repository} has no {' or '.join(names)}")
 
 
+def cached_file(repository: str, names: Sequence[str]) -> Path | None:
+    """The first of these files of a model's repository that is on disk."""
+    import huggingface_hub as hub
+
+    found = (hub.try_to_load_from_cache(repository, name) for name in names)
+    return next((Path(path) for path in found if isinstance(path, str)), None)
+
+
 def cached_models(names: Sequence[str]) -> list[str]:
     """The repositories of which one of these files is on disk."""
     import huggingface_hub as hub
 
     folders = Path(hub.constants.HF_HUB_CACHE).glob("models--*")
     repositories = (folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
-    return [r for r in repositories if any(isinstance(hub.try_to_load_from_cache(r, n), str) for n in names)]
+    return [repository for repository in repositories if cached_file(repository, names)]

@@ -6,11 +6,14 @@ import os
 import shutil
 import sysconfig
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _thread = threading.local()  # "off" and "used", inside `without`
@@ -45,6 +48,18 @@ def without(paths: Iterable[str]) -> Iterator[None]:
         yield
     finally:
         _thread.off, _thread.used = before
+
+
+def carried(function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    """`function` for other threads, where it follows this thread's switches and adds to its record."""
+    state = dict(vars(_thread))
+
+    def call(item: Item) -> Result:
+        vars(_thread).clear()
+        vars(_thread).update(state)
+        return function(item)
+
+    return call
 
 
 def allows(path: str) -> bool:

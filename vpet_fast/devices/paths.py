@@ -10,10 +10,11 @@ import torch
 from vpet_fast.devices import faiss_index
 from vpet_fast.devices.selection import say_once
 from vpet_kernels import dispatch
+from vpet_kernels.cpu import quantized
 
 # In the order of the self-test, which tries each on top of those that passed before it.
 GPU = ("triton", "compile", "graphs", "faiss")
-CPU = ("onednn", "cpu-attention", "cpu-compile", "faiss")
+CPU = ("onednn", "cpu-attention", "cpu-compile", "cpu-int8", "faiss")
 ALL = tuple(dict.fromkeys(CPU[:-1] + GPU))
 
 # An error is a path's if its traceback runs through one of these modules or functions.
@@ -23,6 +24,7 @@ _CODE = {
     "graphs": ("vpet_fast.devices.graphs.GraphRunner._",),
     "faiss": ("faiss.", "vpet_fast.devices.faiss_index."),
     "onednn": ("vpet_kernels.cpu.packed.", "vpet_kernels.cpu.mlp."),
+    "cpu-int8": ("vpet_kernels.cpu.quantized.", "vpet_fast.encoders.integer."),
     "cpu-attention": ("vpet_kernels.cpu.attention.",),
     "cpu-compile": ("vpet_kernels.cpu.rounding.round_compiled", "vpet_kernels.cpu.rounding.compiles"),
 }
@@ -41,7 +43,9 @@ def obstacles(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         found["triton"] = found["compile"] = dispatch.triton_obstacle(device)  # Inductor writes Triton
     elif not torch.backends.mkldnn.is_available():
-        found["onednn"] = found["cpu-compile"] = "this PyTorch has no oneDNN"
+        found["onednn"] = found["cpu-compile"] = found["cpu-int8"] = "this PyTorch has no oneDNN"
+    elif not quantized.is_supported():
+        found["cpu-int8"] = "this CPU has no AVX-512 VNNI"
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         found["compile"] = found["cpu-compile"] = "TORCH_COMPILE_DISABLE is set"
     return {path: reason for path in offered(device) if (reason := found.get(path))}

@@ -91,6 +91,11 @@ class Runtime:
         return self.uses("onednn") and self.precision != "fp32" and in_integers(self.dtype)
 
     @property
+    def quantizes(self) -> bool:
+        """True if a model that need not be exact can run its forward pass in integers."""
+        return self.uses("onednn") and self.uses("cpu-int8") and self.precision in ("bf16", "fp32-int8")
+
+    @property
     def fuses(self) -> bool:
         """True if that rounding can be compiled. Finding out may take seconds."""
         return self.rounds and self.uses("cpu-compile") and rounding.compiles(self.dtype)

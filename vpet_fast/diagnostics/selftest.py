@@ -27,6 +27,7 @@ from vpet_fast.devices.selection import first_line
 from vpet_fast.diagnostics.verdicts import Check, Verdict
 from vpet_fast.encoders import Backbone, FusedViT, ViTArchitecture
 from vpet_fast.engine import InferenceModel, Trainer, TrainingData, infer, train
+from vpet_fast.tuners import TUNERS
 from vpet_fast.validators import kmeans
 from vpet_kernels import checks, dispatch
 from vpet_kernels.cpu import checks as cpu_checks
@@ -57,10 +58,14 @@ def tiny_backbone() -> Backbone:
     return Backbone(ARCH, state)
 
 
+def _pixels(rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(0, 256, (24, 3, ARCH.image_size, ARCH.image_size), np.uint8)
+
+
 def train_tiny(runtime: Runtime) -> dict[str, Tensor]:
     """Trains a stack of LoRA and one of AdaptFormer as long jobs would be. Returns what is compared."""
     rng, encoder, results = np.random.default_rng(0), FusedViT(tiny_backbone(), runtime), {}
-    pixels = rng.integers(0, 256, (24, 3, ARCH.image_size, ARCH.image_size), np.uint8)
+    pixels = _pixels(rng)
     data = TrainingData(pixels, np.arange(len(pixels)) % CLASSES, CLASSES)
     for peft in ("lora", "adaptformer"):
         trial = Trial(peft, 1e-4, rank=8, drop_path=0.2, augment="mild", batch=8, epochs=STEPS)
@@ -90,7 +95,7 @@ def train_tiny(runtime: Runtime) -> dict[str, Tensor]:
 
 
 def _operations(path: str, runtime: Runtime) -> Iterator[checks.Result]:
-    """Compares the path's single operations with float64."""
+    """Compares the path's single operations with float64, or its forward pass with the one in floats."""
     if path == "triton":
         yield from (checks.check(name, runtime.device, runtime.dtype) for name in checks.OPS)
     elif path == "onednn":
@@ -98,6 +103,15 @@ def _operations(path: str, runtime: Runtime) -> Iterator[checks.Result]:
         yield from cpu_checks.product(runtime.dtype, rounds=True) if runtime.rounds else ()
     elif path == "cpu-attention":
         yield from cpu_checks.attention(runtime.dtype)
+    elif path == "cpu-int8" and runtime.quantizes:
+        encoder, pixels = (
+            FusedViT(tiny_backbone(), runtime),
+            torch.from_numpy(_pixels(np.random.default_rng(0))),
+        )
+        ours, exact = (
+            InferenceModel(encoder, TUNERS["linear"], {}, int8)(pixels)[0] for int8 in (True, False)
+        )
+        yield checks.Result("int8 ViT", path, "features", ((ours - exact).norm() / exact.norm()).item(), 0.05)
     elif path == "cpu-compile" and runtime.fuses:
         yield from cpu_checks.compiled_mlp(runtime.dtype)
 

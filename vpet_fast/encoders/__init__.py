@@ -3,6 +3,7 @@
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders.architecture import ACTIVATIONS, Architecture, Backbone, ViTArchitecture, Weights
 from vpet_fast.encoders.base import Encoder, FrozenPrefix
+from vpet_fast.encoders.integer import IntegerViT
 from vpet_fast.encoders.loading import BackboneRef, load, refer, short_name
 from vpet_fast.encoders.sources import ALIASES
 from vpet_fast.encoders.vit import FusedViT
@@ -16,6 +17,7 @@ __all__ = [
     "BackboneRef",
     "Encoder",
     "FrozenPrefix",
+    "IntegerViT",
     "ViTArchitecture",
     "Weights",
     "create_encoder",

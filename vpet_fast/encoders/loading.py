@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
+from vpet_fast import hub
 from vpet_fast.config import digest
 from vpet_fast.encoders import sources, vit_shape, weights, wrapper
 from vpet_fast.encoders.architecture import ROPE, Architecture, Backbone
@@ -29,10 +30,9 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
         image_size: the side to run at. A ViT takes the nearest multiple of its patch size, so that no image
             is cropped, and a model whose weights fit only one size takes that.
         normalization: "backbone" for its own mean and deviation, or "imagenet".
-        weights: if false, only the architecture is read, which is enough for a plan.
+        weights: if false, only the architecture is read.
     """
-    folder = name.startswith("local-dir:") and Path(name.removeprefix("local-dir:")).is_dir()
-    model_name, _, file = (name, "", "") if folder else name.partition("@")  # a folder's path may hold an @
+    model_name, file = _parts(name)
     try:
         with torch.random.fork_rng(devices=[]):
             source = sources.find(model_name)
@@ -52,6 +52,13 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
     except Exception as error:  # timm's constructors raise almost anything
         cause = " ".join(str(error).split())[:240] or type(error).__name__
         raise VPetError(f"cannot load backbone {name!r} at {image_size} px: {cause}") from error
+
+
+def _parts(name: str) -> tuple[str, str]:
+    """The model, and what follows its @. A folder's own path may hold an @."""
+    if name.startswith("local-dir:") and Path(name.removeprefix("local-dir:")).is_dir():
+        return name, ""
+    return name.partition("@")[::2]
 
 
 def short_name(name: str) -> str:
@@ -104,6 +111,7 @@ class BackboneRef:
     normalization: str
     arch: Architecture
     digest: str  # of the architecture and the weights, whatever their name
+    size: int = 0  # the number of weights, if they were loaded
 
     def load(self) -> Backbone:
         if self.digest not in _loaded and refer(self.name, self.arch.image_size, self.normalization) != self:
@@ -115,9 +123,25 @@ _loaded: dict[str, Backbone] = {}
 
 
 def refer(name: str, image_size: int, normalization: str, weights: bool = True) -> BackboneRef:
-    """Loads a backbone and fingerprints it. The arguments are those of `load`."""
+    """Loads a backbone and fingerprints it. The arguments are those of `load`.
+
+    Without `weights`, they are read only if they are on disk, so that a plan finds the work that is cached.
+    """
+    weights = weights or _is_on_disk(name)
     local = weights and ("@" in name or "local-dir:" in name)  # a file may be rewritten: read it every time
     return (_refer if local else _refer_once)(name, image_size, normalization, weights)
+
+
+def _is_on_disk(name: str) -> bool:
+    model, file = _parts(name)
+    if file:
+        return file == "random" or Path(file).expanduser().is_file()
+    with contextlib.suppress(Exception):  # `load` says why
+        source = sources.find(model)
+        if source.folder:
+            return (source.folder / "model.safetensors").is_file()
+        return bool(source.repository and hub.cached_file(source.repository, source.files))
+    return False
 
 
 def _refer(name: str, image_size: int, normalization: str, weights: bool) -> BackboneRef:
@@ -125,7 +149,9 @@ def _refer(name: str, image_size: int, normalization: str, weights: bool) -> Bac
     hashes = {key: xxhash.xxh3_128_hexdigest(value.numpy().data) for key, value in backbone.state.items()}
     key = digest(backbone.arch, hashes or name)
     _loaded[key] = backbone
-    return BackboneRef(name, normalization, backbone.arch, key)
+    return BackboneRef(
+        name, normalization, backbone.arch, key, sum(w.numel() for w in backbone.state.values())
+    )
 
 
 _refer_once = functools.cache(_refer)

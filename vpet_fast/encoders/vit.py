@@ -79,7 +79,7 @@ def _attention(x: Tensor, block: Block, tuner: "Tuner") -> Tensor:
         mixed = class_attention(x, block.layer("attn.qkv"), arch.heads)
     else:
         qkv = tuner.linear(block, "attn.qkv", x).flatten(0, 1)
-        qkv = _rotate(qkv, block[ROPE], arch) if arch.rotary else qkv
+        qkv = _rotate(qkv, block[ROPE].to(qkv.dtype), arch) if arch.rotary else qkv
         mixed = attention(qkv, arch.heads, block.class_only).unflatten(0, x.shape[:2])
     return tuner.linear(block, "attn.proj", _kept(block, mixed).contiguous())
 
@@ -143,16 +143,18 @@ class FusedViT(Encoder):
 
     def _put(self, state: Weights) -> None:
         device, dtype = self.runtime.device, self.runtime.dtype
-        # The final norm and the head cost little, and run in float32.
-        state = {n: w.to(device, torch.float32 if n.startswith("norm.") else dtype) for n, w in state.items()}
         outer, blocks = _split(state, self.arch.depth)
-        self.outer = self.outer | outer
-        self.blocks = [old | new for old, new in zip(self.blocks, blocks, strict=True)]
-        self.packed = [old | self._pack(new) for old, new in zip(self.packed, blocks, strict=True)]
+        # The final norm and the head cost little, and run in float32.
+        outer = {n: w.to(device, torch.float32 if n.startswith("norm.") else dtype) for n, w in outer.items()}
+        self.outer, self.blocks, self.packed = self.outer | outer, [*self.blocks], [*self.packed]
+        for i, block in enumerate(blocks):
+            self._put_block(i, block)
 
-    def _pack(self, block: Weights) -> dict[str, Packed]:
-        matrices = {name: block[f"{name}.weight"] for name in self.arch.layers if f"{name}.weight" in block}
-        return {name: p for name, w in matrices.items() if (p := pack(w, self.runtime.rounds))}
+    def _put_block(self, i: int, state: Weights) -> None:
+        state = {name: w.to(self.runtime.device, self.runtime.dtype) for name, w in state.items()}
+        matrices = {name: state[f"{name}.weight"] for name in self.arch.layers if f"{name}.weight" in state}
+        packed = {name: p for name, w in matrices.items() if (p := pack(w, self.runtime.rounds))}
+        self.blocks[i], self.packed[i] = self.blocks[i] | state, self.packed[i] | packed
 
     def replaced(self, state: Weights) -> Self:
         encoder = copy.copy(self)
@@ -219,11 +221,17 @@ class FusedViT(Encoder):
             block.shared = None if draws is None else (draws, i)
             if begun and i == 0:
                 x = tuner.beside_mlp(block.start(x.dtype), x, *begun)
-            elif compiled and not block.class_only:  # one token an image is not worth compiling
-                x = self.runtime.compile(run_block)(x, block, tuner)
             else:
-                x = run_block(x, block, tuner)
-        final = Block(self.arch, self.outer | outer, {})
+                x = self._run_block(x, block, tuner, compiled)
+        return self._pool(x, outer)
+
+    def _run_block(self, x: Tensor, block: Block, tuner: "Tuner", compiled: bool) -> Tensor:
+        if compiled and not block.class_only:  # one token an image is not worth compiling
+            return self.runtime.compile(run_block)(x, block, tuner)
+        return run_block(x, block, tuner)
+
+    def _pool(self, x: Tensor, params: Weights) -> Tensor:
+        final = Block(self.arch, self.outer | params, {})
         if self.arch.mean_pooled:
             return _norm(final, "norm", x[:, :, self.arch.prefix :].float()).mean(2)
         return _norm(final, "norm", x[:, :, 0].float())

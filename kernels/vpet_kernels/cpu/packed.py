@@ -35,28 +35,46 @@ def _product(weight: Tensor) -> Callable[..., Tensor]:
     return product
 
 
+class IntegerWeight:
+    """A weight as signed bytes in oneDNN's layout, with a scale for each output."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.steps = (weight.float().abs().amax(1) / 127).clamp(min=1e-30)
+        codes = (weight / self.steps[:, None]).round().to(torch.int8).contiguous()
+        self.laid_out = torch.ops.onednn.qlinear_prepack(weight=codes, x_shape=[_ROWS, weight.shape[1]])
+        self.offsets = torch.zeros(len(weight), dtype=torch.int64)
+
+    def multiply(
+        self,
+        codes: Tensor,
+        scale: float,
+        zero: int,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        activation: str = "none",
+    ) -> Tensor:
+        """activation(scale (codes - zero) weight^T + bias), for uint8 codes. It is "none" or "gelu"."""
+        return torch.ops.onednn.qlinear_pointwise.default(
+            qx=codes,
+            x_scale=scale,
+            x_zero_point=zero,
+            qw=self.laid_out,
+            w_scale=self.steps,
+            w_zero_point=self.offsets,
+            bias=bias,
+            output_scale=1.0,
+            output_zero_point=0,
+            output_dtype=dtype,
+            post_op_name=activation,
+            post_op_args=[],
+            post_op_algorithm="none" if activation == "gelu" else "",
+        )
+
+
 def _integer_product(weight: Tensor) -> Callable[[Rounded], Tensor]:
     """Returns a function for about x weight^T / x.largest, in 8-bit integers at twice the rate of floats."""
-    steps = (weight.float().abs().amax(1) / 127).clamp(min=1e-30)
-    codes = (weight / steps[:, None]).round().to(torch.int8).contiguous()
-    laid_out = torch.ops.onednn.qlinear_prepack(weight=codes, x_shape=[_ROWS, weight.shape[1]])
-    offsets = torch.zeros(len(weight), dtype=torch.int64)
-    # y = (x_scale (qx - x_zero_point)) (w_scale (qw - w_zero_point))^T, left in floating point.
-    return lambda x: torch.ops.onednn.qlinear_pointwise.default(
-        qx=x.codes,
-        x_scale=1 / x.levels,
-        x_zero_point=x.levels + 1,
-        qw=laid_out,
-        w_scale=steps,
-        w_zero_point=offsets,
-        bias=None,
-        output_scale=1.0,
-        output_zero_point=0,
-        output_dtype=weight.dtype,
-        post_op_name="none",
-        post_op_args=[],
-        post_op_algorithm="",
-    )
+    integers = IntegerWeight(weight)
+    return lambda x: integers.multiply(x.codes, 1 / x.levels, x.levels + 1, weight.dtype)
 
 
 def in_integers(dtype: torch.dtype) -> bool:

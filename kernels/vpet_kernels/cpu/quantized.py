@@ -1,0 +1,71 @@
+"""Linear layers for inference in 8-bit integers, which a CPU with VNNI multiplies at twice the rate of bf16.
+
+Weights have a scale for each output. Inputs become bytes without a cast from floats, which is slow: just
+above 2^23 a float32 is a whole number, and its low byte is that number less 2^23.
+"""
+
+import torch
+from torch import Tensor
+
+from vpet_kernels import dispatch
+from vpet_kernels.cpu.packed import IntegerWeight, Packed
+
+_WHOLE = 2.0**23
+_PER_DEVIATION = 30.0  # codes to one standard deviation of a Gaussian input, so it is clipped at 4.2
+_GELU_ZERO = 16  # the code of 0, which leaves room for the few negative values
+_GELU_LEAST = -0.171
+
+
+def is_supported() -> bool:
+    """True if this CPU sums products of bytes in 32 bits. Without VNNI they would overflow."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+
+
+def _low_bytes(x: Tensor) -> Tensor:
+    return x.view(torch.int32).to(torch.uint8)
+
+
+class _Quantized(Packed):
+    """A layer that keeps only its weight's codes, and has no backward pass."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.codes = IntegerWeight(weight)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self.forward(x.contiguous(), bias)
+
+
+class StandardInput(_Quantized):
+    """A layer whose float32 inputs are close to standard Gaussians. One scale suits them all, so oneDNN can
+    add the bias and apply the GELU as it writes the product, in `dtype`."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(weight)
+        self.dtype, self.zero = dtype, torch.full(weight.shape[1:], _WHOLE + 128)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+        dispatch.used().add("cpu-int8")
+        codes = _low_bytes(torch.add(self.zero, x, alpha=_PER_DEVIATION).clamp_(_WHOLE, _WHOLE + 255))
+        return self.codes.multiply(codes, 1 / _PER_DEVIATION, 128, self.dtype, bias, activation)
+
+
+class AnyInput(_Quantized):
+    """A layer that finds a scale for each row of its input. It gives float32, and overwrites its input.
+
+    After a GELU, hardly a value is negative, so nearly all the codes go to the positive ones.
+    """
+
+    def __init__(self, weight: Tensor, after_gelu: bool = False) -> None:
+        super().__init__(weight)
+        self.after_gelu, self.zero_code = after_gelu, _GELU_ZERO if after_gelu else 128
+        self.zero = torch.full(weight.shape[1:], _WHOLE + self.zero_code)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+        assert activation == "none"
+        x, levels = x.float(), 255 - self.zero_code
+        # Positive floats are ordered as their bits are, and integers compare faster.
+        largest = (x if self.after_gelu else x.abs()).view(torch.int32).amax(-1, keepdim=True).view(x.dtype)
+        largest.clamp_(min=-_GELU_LEAST * levels / _GELU_ZERO if self.after_gelu else 1e-30)
+        codes = _low_bytes(torch.addcmul(self.zero, x, torch.div(levels, largest), out=x))
+        y = self.codes.multiply(codes, 1 / levels, self.zero_code, torch.float32)
+        return y.mul_(largest) if bias is None else torch.addcmul(bias, y, largest, out=y)
