@@ -34,6 +34,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "students": {"lr": 1e-3},
     },
     # Variants of `small`.
+    "floats": {"preset": "small", "int8": False},
     "fine-tuned": {"preset": "small", "students": {"lr": 1e-4}},
     "weak-views": {"preset": "small", "teachers": {"augment": "weak"}},
     "strong-views": {"preset": "small", "teachers": {"augment": "strong"}},
@@ -82,7 +83,7 @@ def _run(scheduler: Scheduler, data: Dataset, settings: config.Settings, skew: f
 
     guesses = {key: job.logits(context).argmax(1) for key, job in outputs.items()}
     features = {
-        split: context.read(job, "inputs").arrays["inputs"].astype("f4") for split, job in frozen.items()
+        split: context.read(job, "inputs").arrays["inputs"][:].astype("f4") for split, job in frozen.items()
     }
     script = LogisticRegression(max_iter=1000).fit(features["labeled"], data.labels)
     guesses |= {("script", split): script.predict(features[split]) for split in truths}

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 import tiny
 import vpet_fast
-from vpet_fast.cache import Cache
+from vpet_fast.cache import Cache, segments
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 METHODS = ("v-pet", "flexmatch")  # the second has a state of its own to checkpoint
@@ -54,6 +54,8 @@ def _sweep(arguments: dict[str, Any], folder: Path) -> None:
         return write(cache, kind, key, **options)
 
     Cache.write = logged  # type: ignore[assignment, method-assign]
+    Cache.free_bytes = lambda cache: 2**40  # as if others filled the disk after the plan had checked it
+    segments.ROWS = 16  # so that a pass has several segments to be killed between
     os.environ["VPET_CHECKPOINT_SECONDS"] = "0.02"
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leak
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
@@ -219,7 +221,7 @@ class Drill:
         """Harms bytes that matter: an array's, or else the manifest's."""
         content = bytearray(cache.path(kind, key).read_bytes())
         meta, arrays = self.contents[kind, key]
-        part = max(arrays.values(), key=len, default=meta.encode())
+        part = max(arrays.values(), key=len, default=b"") or meta.encode()
         at = content.index(part) + self.random.randrange(len(part))
         match how := self.random.choice(("flipped", "truncated", "overwritten")):
             case "flipped":
@@ -255,7 +257,7 @@ class Drill:
         runs = [self.run(cache, i) for i in range(count)]
         inodes: dict[Path, int] = {}
         while not all(run.ends(0.01) for run in runs) and time.monotonic() - runs[0].start < PATIENCE:
-            for path in cache.glob("entries/*/*.h5"):
+            for path in cache.glob("entries/**/*.h5"):
                 if path.parent.name != "checkpoint":
                     inode = path.stat().st_ino
                     _require(inodes.setdefault(path, inode) == inode, f"{path} was replaced")

@@ -18,10 +18,9 @@ from hypothesis.extra import numpy as arrays
 
 from fault_drill import small_disk
 from vpet_cli.main import main
-from vpet_fast import atomic
+from vpet_fast import atomic, jobs
 from vpet_fast.cache import KINDS, Cache, default_cache, hdf5
 from vpet_fast.errors import VPetError
-from vpet_fast.jobs import Job
 
 VALUES = np.arange(1, 41, dtype=np.float32).reshape(8, 5)
 
@@ -305,4 +304,4 @@ def test_an_absent_cache_is_empty_and_stays_absent(cache):
 
 
 def test_the_command_knows_every_kind():
-    assert {job.kind for job in Job.__subclasses__() if job.__module__.startswith("vpet_fast")} < set(KINDS)
+    assert {job.kind for job in vars(jobs).values() if hasattr(job, "kind")} == set(KINDS) - {"checkpoint"}

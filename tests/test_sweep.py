@@ -58,8 +58,8 @@ def test_a_sweep_reports_selects_and_computes_nothing_twice(sweep):
         ]
         assert [t["mean_rank"] for t in trials] == pytest.approx(ranks)
         assert [t["selected"] for t in trials] == [i == np.argmin(ranks) for i in range(len(trials))]
-    # Validation for ten trials, the pool for the four winners only, and the test for three models.
-    assert len(keys("outputs")) == 10 + 4 + 3 + 1  # the last is the summary of the pool
+    # Validation for nine trials, the pool for four winners, the test for two, and the summary of the pool.
+    assert len(keys("outputs")) == 9 + 4 + 2 + 1
 
     again = sweep(out="run", shots=5)
     assert again["jobs"]["computed"] == 0 < again["jobs"]["cached"]

@@ -33,13 +33,12 @@ reading = several(
     value_range,
 )
 
-# How and where any experiment runs.
-experiment = several(
-    reading,
-    click.option("--image-size", type=int, metavar="N", help="Pixels a side, rounded to whole patches."),
-    click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images."),
-    click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),
-    click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
+image_size = click.option(
+    "--image-size", type=int, metavar="N", help="Pixels a side, rounded to whole patches."
+)
+
+# Where and in what precision jobs run.
+running = several(
     click.option("--precision", metavar="NAME", help="auto, bf16, fp16, fp32 or fp32-int8.  [default: auto]"),
     engine,
     click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
@@ -51,4 +50,12 @@ experiment = several(
         help='Run the jobs on Slurm, with these sbatch options: "partition=gpu time=8:00:00 jobs=32".',
     ),
     cache,
+)
+experiment = several(
+    reading,
+    image_size,
+    click.option("--max-pool", type=click.IntRange(1), metavar="N", help="Use at most N pool images."),
+    click.option("--data-dir", type=PATH, metavar="DIR", help="The V-PET authors' archive, unpacked."),
+    click.option("--config", type=PATH, metavar="FILE.toml", help="Settings that change the preset's."),
+    running,
 )

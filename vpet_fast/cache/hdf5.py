@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import math
+import mmap
 import os
 import signal
 import threading
@@ -25,7 +27,7 @@ class CacheEntry(NamedTuple):
     """A job's result: JSON values and read-only arrays."""
 
     meta: dict[str, Any]
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]  # NumPy's, or `Rows` for a job that is cached by image
 
 
 class _Scratch(io.FileIO):
@@ -112,7 +114,8 @@ class EntryWriter:
         self.append(name, array)
 
     @_uninterrupted()
-    def finish(self) -> None:
+    def finish(self, durable: bool = True) -> None:
+        """Completes the file, and if it must be `durable`, waits until it is on the disk."""
         arrays = {
             name: {
                 "shape": [] if name in self._scalars else [count, *dataset.shape[1:]],
@@ -127,7 +130,8 @@ class EntryWriter:
         self._layout.attrs["format"] = FORMAT
         self._layout.close()
         self._file.check()
-        os.fsync(self._file.fileno())
+        if durable:
+            os.fsync(self._file.fileno())
 
     @_uninterrupted()
     def close(self) -> None:
@@ -135,11 +139,8 @@ class EntryWriter:
         self._file.close()
 
 
-def read(file: BinaryIO, prefixes: tuple[str, ...], verified: set[Hashable]) -> CacheEntry | None:
-    """The entry with the arrays whose names have these prefixes, or None if it is damaged.
-
-    `verified` remembers the large arrays that this process has already checked.
-    """
+def read_manifest(file: BinaryIO) -> dict[str, Any] | None:
+    """The entry's "meta", and under "arrays" each one's place and hash. None if it is damaged."""
     try:
         with _uninterrupted(), h5py.File(file) as stored:  # checks the length and the metadata
             if (version := int(stored.attrs["format"])) > FORMAT:
@@ -147,20 +148,42 @@ def read(file: BinaryIO, prefixes: tuple[str, ...], verified: set[Hashable]) -> 
                     f"the cache entry {file.name} has format {version}, and this vpet-fast reads up to "
                     f"{FORMAT}: upgrade it, or use another cache"
                 )
-            manifest = json.loads(stored["manifest"][()].tobytes())
+            return json.loads(stored["manifest"][()].tobytes())
     except (OSError, KeyError, ValueError, RuntimeError, OverflowError):
         return None
+
+
+def read(file: BinaryIO, prefixes: tuple[str, ...], verified: set[Hashable]) -> CacheEntry | None:
+    """The entry with the arrays whose names have these prefixes, or None if it is damaged.
+
+    `verified` remembers the large arrays that this process has already checked.
+    """
+    if not (manifest := read_manifest(file)):
+        return None
     wanted = {name: spec for name, spec in manifest["arrays"].items() if name.startswith(prefixes)}
-    content = np.asarray(np.memmap(file, mode="r")) if wanted else b""
-    arrays = {}
+    arrays = dict(zip(wanted, mapped(file, *wanted.values()), strict=True))
     for name, spec in wanted.items():
-        array = arrays[name] = np.ndarray(spec["shape"], spec["dtype"], content, spec["offset"])
         if (mark := (file.name, os.fstat(file.fileno()).st_ino, name)) not in verified:
-            if _hash(file, spec["offset"], array.nbytes) != spec["xxh3"]:
+            if not is_sound(file, spec):
                 return None
-            if array.nbytes > _RECHECKED_BYTES:
+            if arrays[name].nbytes > _RECHECKED_BYTES:
                 verified.add(mark)
     return CacheEntry(manifest["meta"], arrays)
+
+
+def mapped(file: BinaryIO, *specs: dict[str, Any]) -> list[np.ndarray]:
+    """The arrays that these parts of a manifest describe, on one memory map."""
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if specs else b""
+    return [np.ndarray(spec["shape"], spec["dtype"], content, spec["offset"]) for spec in specs]
+
+
+def is_sound(file: BinaryIO, spec: dict[str, Any]) -> bool:
+    """True if the array that this part of a manifest describes still has its hash."""
+    hasher, size = xxhash.xxh3_64(), math.prod(spec["shape"]) * np.dtype(spec["dtype"]).itemsize
+    file.seek(spec["offset"])
+    for start in range(0, size, _HASH_BYTES):
+        hasher.update(file.read(min(_HASH_BYTES, size - start)))
+    return hasher.hexdigest() == spec["xxh3"]
 
 
 def is_foreign(path: Path) -> bool:
@@ -173,11 +196,3 @@ def is_foreign(path: Path) -> bool:
     ):
         return "format" not in stored.attrs or "manifest" not in stored
     return False
-
-
-def _hash(file: BinaryIO, offset: int, size: int) -> str:
-    hasher = xxhash.xxh3_64()
-    file.seek(offset)
-    for start in range(0, size, _HASH_BYTES):
-        hasher.update(file.read(min(_HASH_BYTES, size - start)))
-    return hasher.hexdigest()

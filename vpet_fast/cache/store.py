@@ -1,5 +1,7 @@
 """A folder of immutable entries, one file each: CACHE/entries/KIND/KEY.h5.
 
+The key of a segment, which holds results by image, is TABLE/SEGMENT.
+
 An entry is written under a scratch name and then linked, so it exists whole or not at all, and nothing needs
 a lock. Listing loads neither HDF5 nor NumPy.
 """
@@ -7,20 +9,27 @@ a lock. Listing loads neither HDF5 nor NumPy.
 import contextlib
 import os
 import re
+import shutil
 import stat
 import time
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from vpet_fast import atomic
 from vpet_fast.errors import VPetError
 
 if TYPE_CHECKING:
     from vpet_fast.cache.hdf5 import CacheEntry, EntryWriter
+    from vpet_fast.cache.segments import Table
 
 KINDS = ("pixels", "features", "trained", "checkpoint", "outputs", "scores", "pseudo-labels")
-_KEY = re.compile("[0-9a-f]{32}")
+# What may go without being asked, in that order: the cheapest to remake for its size comes first.
+EVICTABLE = (("pixels",), ("features", "outputs"))
+DEFAULT_GB = 50.0
+IN_USE_SECONDS = 3600  # an entry that was used more recently may be a running sweep's, and is not evicted
+RESERVE_BYTES = 2 * 10**9  # of the disk, which optional pixels leave free
+_KEY = re.compile("[0-9a-f]{32}(/[0-9a-f]{32})?")
 
 
 def default_cache() -> Path:
@@ -50,29 +59,47 @@ class Cache:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
         self._verified: set[Hashable] = set()
+        self._tables: dict[tuple[str, str], Table] = {}
 
     def path(self, kind: str, key: str) -> Path:
         return self.root / "entries" / kind / f"{key}.h5"
+
+    def table(self, kind: str, key: str) -> "Table":
+        """The results by image that are stored under this key."""
+        from vpet_fast.cache.segments import Table
+
+        return self._tables.setdefault((kind, key), Table(self, kind, key))
+
+    def open(self, kind: str, key: str) -> BinaryIO | None:
+        """An entry's file, or None if there is none."""
+        try:
+            return self.path(kind, key).open("rb")
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise VPetError(f"cannot read the cache entry {error.filename}: {error.strerror}") from error
 
     def read(self, kind: str, key: str, *prefixes: str) -> "CacheEntry | None":
         """The entry with the arrays whose names have these prefixes, or None. It removes a damaged one."""
         from vpet_fast.cache import hdf5
 
-        path = self.path(kind, key)
-        try:
-            file = path.open("rb")
-        except FileNotFoundError:
+        if not (file := self.open(kind, key)):
             return None
-        except OSError as error:
-            raise VPetError(f"cannot read the cache entry {path}: {error.strerror}") from error
         with file:
             entry, opened = hdf5.read(file, prefixes, self._verified), os.fstat(file.fileno())
-        with contextlib.suppress(OSError):  # it may be pruned by now, or on read-only storage
-            if entry:
-                os.utime(path)
-            elif os.path.samestat(path.stat(), opened):  # not yet rebuilt by another
-                path.unlink()
+        self.touch(kind, key) if entry else self.discard(kind, key, opened)
         return entry
+
+    def touch(self, kind: str, key: str) -> None:
+        """Marks an entry as used now."""
+        with contextlib.suppress(OSError):  # it may be pruned by now, or on read-only storage
+            os.utime(self.path(kind, key))
+
+    def discard(self, kind: str, key: str, damaged: os.stat_result) -> None:
+        """Removes the `damaged` file of an entry, unless another process has rebuilt it meanwhile."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self.path(kind, key).stat(), damaged):
+                self.path(kind, key).unlink()
 
     @contextlib.contextmanager
     def write(self, kind: str, key: str, replace: bool = False) -> Iterator["EntryWriter"]:
@@ -81,11 +108,12 @@ class Cache:
 
         path = self.path(kind, key)
         try:
-            with atomic.scratch_in(path.parent) as scratch:
+            with atomic.scratch_in(self.root / "entries" / kind) as scratch:
                 with contextlib.closing(EntryWriter(scratch)) as writer:
                     yield writer
-                    writer.finish()
+                    writer.finish(durable=kind != "pixels")  # checksums catch what a power cut does
                 with contextlib.suppress(FileNotFoundError):  # tidied away, as if it were pruned at once
+                    path.parent.mkdir(exist_ok=True)
                     scratch.replace(path) if replace else _publish(scratch, path)
         except OSError as error:
             raise VPetError(
@@ -98,6 +126,9 @@ class Cache:
             self.path(kind, key).unlink(missing_ok=True)
         except OSError as error:
             raise VPetError(f"cannot remove the cache entry {error.filename}: {error.strerror}") from error
+        if "/" in key:
+            with contextlib.suppress(OSError):  # the table has other segments
+                self.path(kind, key).parent.rmdir()
 
     def tidy(self) -> None:
         """Removes the scratch files of dead writers."""
@@ -108,10 +139,12 @@ class Cache:
         """Every file that is named like an entry, the most recently used first."""
         found = []
         for kind in KINDS:
-            for path in (self.root / "entries" / kind).glob("*.h5"):
+            folder = self.root / "entries" / kind
+            for path in (*folder.glob("*.h5"), *folder.glob("*/*.h5")):
+                key = path.stem if path.parent == folder else f"{path.parent.name}/{path.stem}"
                 with contextlib.suppress(FileNotFoundError):
-                    if _KEY.fullmatch(path.stem) and stat.S_ISREG((status := path.stat()).st_mode):
-                        found.append(EntryInfo(kind, path.stem, status.st_size, status.st_mtime))
+                    if _KEY.fullmatch(key) and stat.S_ISREG((status := path.stat()).st_mode):
+                        found.append(EntryInfo(kind, key, status.st_size, status.st_mtime))
         return sorted(found, key=lambda entry: -entry.used)
 
     def _is_foreign(self, entry: EntryInfo) -> bool:
@@ -140,6 +173,40 @@ class Cache:
                 self.remove(entry.kind, entry.key)
             self.tidy()
         return removed
+
+    @property
+    def limit(self) -> float:
+        """The bytes above which entries are evicted."""
+        text = os.environ.get("VPET_CACHE_GB") or DEFAULT_GB
+        with contextlib.suppress(ValueError):
+            if float(text) >= 0:
+                return float(text) * 1e9
+        raise VPetError(f"VPET_CACHE_GB must be a number of gigabytes, or inf, not {text!r}")
+
+    def free_bytes(self) -> int:
+        """The free space of the disk that the cache is, or would be, on."""
+        return shutil.disk_usage(next(filter(os.path.exists, (self.root, *self.root.parents)))).free
+
+    def spare_bytes(self, taken: int) -> float:
+        """The room left for pixels that could be decoded again, in a table that has `taken` bytes."""
+        return max(0.0, min(self.limit / 2 - taken, self.free_bytes() - RESERVE_BYTES))
+
+    def make_room(self, wanted: float, needed: float) -> None:
+        """Evicts what is cheap to remake, so that `wanted` more bytes fit the limit and `needed` the disk.
+
+        It raises VPetError, and evicts nothing, if the disk would be too small even so.
+        """
+        entries, free, now = self.listing() if wanted else [], self.free_bytes(), time.time()
+        total, kinds = sum(entry.bytes for entry in entries), sum(EVICTABLE, ())
+        spare = sum(e.bytes for e in entries if e.kind in kinds and now - e.used >= IN_USE_SECONDS)
+        if needed > free + spare:
+            raise VPetError(
+                f"this run stores {needed / 1e6:,.1f} MB in the cache {self.root}, whose disk has room for "
+                f"{(free + spare) / 1e6:,.1f} MB: make room (vpet-fast cache prune) or choose another --cache"
+            )
+        if spare and total > (keep := min(self.limit - wanted, total + free - needed)):
+            for kinds in EVICTABLE:
+                self.prune(kinds, IN_USE_SECONDS, keep)
 
 
 def _publish(scratch: Path, path: Path) -> None:

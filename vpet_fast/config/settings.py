@@ -134,6 +134,7 @@ class Settings:
     epoch_counts_validation: bool = False  # an epoch is pool + validation - labelled images
     finessl_heads: int = 2
     warm_start: bool = False  # the student, or an SSL baseline, starts from the labelled-only model
+    int8: bool = False  # a CPU may run passes in integers, except the final model's over the test images
     normalization: str = "backbone"
     precision: str = "auto"
     engine: str = "auto"

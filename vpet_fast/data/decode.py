@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -79,20 +79,21 @@ def parse_value_range(given: str | Iterable[float] | None) -> ValueRange | None:
         ) from None
 
 
-def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`function` of each of the `items`, in order, on one thread a core and only a few items ahead.
+def cores() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-    Threads are enough because the decoders and hashlib release the GIL.
-    """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if cores == 1:
+
+def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """`function` of each of the `items`, in order, on one thread a core and only a few items ahead."""
+    if (count := cores()) == 1:
         yield from map(function, items)
         return
     pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(cores) as threads:
+    with ThreadPoolExecutor(count) as threads:
         for item in items:
             pending.append(threads.submit(function, item))
-            if len(pending) > 4 * cores:
+            if len(pending) > 4 * count:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 

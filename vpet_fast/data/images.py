@@ -1,10 +1,11 @@
 """An ordered collection of images, whatever holds them."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from vpet_fast.data.decode import Unreadable, parallel_map
+from vpet_fast.data.decode import Unreadable, cores, parallel_map
+from vpet_fast.data.decoders import Decoders
 from vpet_fast.data.decoding import ImageSource, ValueRange, load_image
 from vpet_fast.data.decoding.formats import unread_file
 from vpet_fast.data.decoding.limits import OutOfMemory
@@ -20,6 +22,8 @@ from vpet_fast.data.index import HASH, NO_CONTENT, hash_bytes, hash_files, stamp
 from vpet_fast.errors import VPetError
 
 T = TypeVar("T")
+MANY = 2000  # images, which repay the start of helper processes
+_PIECE = 16  # images that a helper decodes at a time
 
 
 class File(NamedTuple):
@@ -128,7 +132,8 @@ class Images:
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Images":
         """The images at the rows `indices`, or where `indices` is true if it is a mask."""
-        rows = np.arange(len(self))[np.asarray(indices)].tolist() if len(indices) else []
+        indices = np.asarray(indices)
+        rows = (np.flatnonzero(indices) if indices.dtype == bool else indices).tolist()
         return replace(
             self,
             names=tuple(self.names[row] for row in rows),
@@ -150,33 +155,42 @@ class Images:
         except ValueError:  # on another Windows drive
             return Path(name).name
 
-    def read(self, size: int) -> Iterator[np.ndarray | Unreadable]:
+    def read(self, size: int) -> Generator[np.ndarray | Unreadable, None, None]:
         """uint8 [3, size, size] for each image, in order, decoded on all cores."""
-        return self.map(lambda source: load_image(source, size, self.value_range))
+        load = partial(load_image, size=size, value_range=self.value_range)
+        if len(self) < MANY or cores() == 1 or isinstance(self.locations[0], np.ndarray | Image.Image):
+            yield from self.map(load, batch=min(1 + len(self) // 256, _PIECE))
+            return
+        with contextlib.closing(Decoders()) as decoders:
+            pieces = parallel_map(partial(decoders, _apply_all, load), self._batches(_PIECE))
+            with contextlib.closing(pieces):
+                yield from chain.from_iterable(pieces)
 
     def map(self, function: Callable[[ImageSource], T], batch: int = 1) -> Iterator[T | Unreadable]:
         """`function` of each image, in order and on all cores, or `Unreadable` where it raises ValueError.
 
         A thread takes `batch` images at a time, which pays if `function` is quick.
         """
-        items = zip(self.names, _fetch_cells(self.locations), self.hashes, strict=True)
-        batches = iter(lambda: list(islice(items, batch)), [])
-        return chain.from_iterable(
-            parallel_map(lambda some: [_apply(function, *item) for item in some], batches)
-        )
+        return chain.from_iterable(parallel_map(partial(_apply_all, function), self._batches(batch)))
+
+    def _batches(self, size: int) -> Iterator[list[tuple[str, Location, bytes]]]:
+        items = zip(self.names, _fetch_cells(self.locations), self.hashes.tolist(), strict=True)
+        return iter(lambda: list(islice(items, size)), [])
 
 
-def _held(source: Any) -> str | bytes | Image.Image | np.ndarray:
+def as_source(image: Any) -> ImageSource:
+    """`image` in a form that can be decoded. A tensor becomes an array."""
+    if isinstance(image, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        return image
+    if type(image).__module__.partition(".")[0] in ("torch", "torchvision") and hasattr(image, "numpy"):
+        return image.numpy(force=True)
+    raise VPetError(f"an image must be a path, bytes, a PIL image or an array, not {type(image).__name__}")
+
+
+def _held(image: Any) -> str | bytes | Image.Image | np.ndarray:
     """An absolute path, or else the image in memory. An opened image that is still unread is its file."""
-    if isinstance(source, Image.Image):
-        source = unread_file(source) or source
-    if isinstance(source, str | os.PathLike):
-        return os.path.abspath(source)  # noqa: PTH100
-    if isinstance(source, bytes | Image.Image | np.ndarray):
-        return source
-    if type(source).__module__.partition(".")[0] == "torch" and hasattr(source, "numpy"):
-        return source.numpy(force=True)
-    raise VPetError(f"an image must be a path, bytes, a PIL image or an array, not {type(source).__name__}")
+    source = (unread_file(image) or image) if isinstance(image, Image.Image) else as_source(image)
+    return os.path.abspath(source) if isinstance(source, str | os.PathLike) else source  # noqa: PTH100
 
 
 def _hash_in_memory(image: bytes | Image.Image | np.ndarray) -> bytes:
@@ -215,6 +229,12 @@ def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location]:
             except (OSError, pa.ArrowException) as error:
                 raise VPetError(f"cannot read {location.file}: {error}") from error
         yield ParquetCell.content(cells[location.row])
+
+
+def _apply_all(
+    function: Callable[[ImageSource], T], items: list[tuple[str, Location, bytes]]
+) -> list[T | Unreadable]:
+    return [_apply(function, *item) for item in items]
 
 
 def _apply(

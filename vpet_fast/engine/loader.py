@@ -30,7 +30,7 @@ def shuffled(count: int, batch: int, seed: Sequence[int], start: int = 0) -> Ite
 
 
 class BatchLoader:
-    """Reads rows of equally long arrays, which may be memory-mapped, into device tensors.
+    """Reads rows of equally long arrays, which may be on disk, into device tensors.
 
     GPU work is asynchronous, so the host gathers and a side stream copies the next batches during this one.
     """
@@ -59,7 +59,10 @@ class BatchLoader:
             if self.shuffled:
                 _prefetch(array, rows)
             host.append(_like(array, rows.shape + array.shape[1:], pin_memory=self.runtime.gpu))
-            np.take(array, rows, axis=0, out=host[-1].numpy(), mode="clip")  # "raise" would copy twice
+            if isinstance(array, np.ndarray):
+                np.take(array, rows, axis=0, out=host[-1].numpy(), mode="clip")  # "raise" would copy twice
+            else:
+                host[-1].numpy()[:] = array[rows]
         if not self.runtime.gpu:
             return host
         with torch.cuda.stream(self.stream):
@@ -87,9 +90,11 @@ def mapping_of(array: Any) -> mmap.mmap | None:
     return array if isinstance(array, mmap.mmap) else None
 
 
-def _prefetch(array: np.ndarray, rows: np.ndarray) -> None:
+def _prefetch(array: Any, rows: np.ndarray) -> None:
     """Asks the disk for all these rows at once. Page faults would read them in turn, and their neighbours."""
-    if (mapping := mapping_of(array)) and hasattr(mapping, "madvise"):  # Windows has none
+    if not isinstance(array, np.ndarray):
+        array.prefetch(rows)
+    elif (mapping := mapping_of(array)) and hasattr(mapping, "madvise"):  # Windows has none
         first = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
         for start in (first + rows.ravel() * array.strides[0]).tolist():
             slack = start % mmap.PAGESIZE

@@ -3,23 +3,25 @@
 from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.ensembling import PseudoLabels, RefinedLabels
-from vpet_fast.jobs.evaluation import Outputs, Scores
+from vpet_fast.jobs.evaluation import HeadOutputs, ModelOutputs, Outputs, Scores
 from vpet_fast.jobs.heads import FitHead
-from vpet_fast.jobs.inputs import Features, Inputs, Pixels, Subset
+from vpet_fast.jobs.passes import Features, Pass
+from vpet_fast.jobs.pixels import Pixels
 from vpet_fast.jobs.training import Labels, Train
 
 __all__ = [
     "Features",
     "FitHead",
-    "Inputs",
+    "HeadOutputs",
     "Job",
     "JobContext",
     "Labels",
+    "ModelOutputs",
     "Outputs",
+    "Pass",
     "Pixels",
     "PseudoLabels",
     "RefinedLabels",
     "Scores",
-    "Subset",
     "Train",
 ]

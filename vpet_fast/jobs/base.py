@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from vpet_fast.config import digest, set_fields
 
 if TYPE_CHECKING:
+    from vpet_fast.cache.hdf5 import CacheEntry
     from vpet_fast.jobs.context import JobContext
 
 
@@ -18,6 +19,7 @@ class Job:
     # that rest on this one. Entries of other versions stay readable, but are never used.
     version: ClassVar[int]
     as_input: ClassVar[str] = "inputs"  # the array that a model trains on, if it has one
+    stored: ClassVar[bool] = True  # false if it is read straight from the jobs that it needs
 
     def _fields(self) -> dict[str, Any]:
         return set_fields(self)
@@ -35,7 +37,7 @@ class Job:
 
     @property
     def group(self) -> Hashable:
-        """Jobs of one kind and group gain from being run together."""
+        """Jobs of one group gain from being run together, by the `run_all` of the first."""
         return self.digest
 
     @property
@@ -47,6 +49,24 @@ class Job:
     def host_seconds(self) -> float:
         """A rough time for its other work."""
         return 0.02
+
+    @property
+    def bytes(self) -> int:
+        """Roughly the size of its entry."""
+        return 10_000
+
+    def peek(self, context: "JobContext", *prefixes: str) -> "CacheEntry | None":
+        """Its entry if it is cached, with the arrays whose names have these prefixes."""
+        return context.cache.read(self.kind, self.digest, *prefixes)
+
+    def share_left(self, context: "JobContext") -> float:
+        """The share of its work that is still to do, given that it is not cached whole."""
+        return 1.0
+
+    @classmethod
+    def divide(cls, jobs: Sequence[Self], count: int, context: "JobContext") -> list[dict["Job", "Job"]]:
+        """Divides jobs of one group into up to `count` tasks. Each maps its own jobs to those they serve."""
+        return [{job: job for job in jobs[i::count]} for i in range(min(count, len(jobs)))]
 
     @classmethod
     def run_all(cls, jobs: Sequence[Self], context: "JobContext") -> None:

@@ -40,7 +40,7 @@ class JobContext:
 
     def peek(self, job: Job, *prefixes: str) -> CacheEntry | None:
         """The job's entry if it is cached, with the arrays whose names have these prefixes."""
-        return self.cache.read(job.kind, job.digest, *prefixes)
+        return job.peek(self, *prefixes)
 
     def read(self, job: Job, *prefixes: str) -> CacheEntry:
         """The job's entry, made now if it is missing, was pruned or turns out to be damaged."""
@@ -57,7 +57,7 @@ class JobContext:
         return [job for job in jobs if self.peek(job) is None]
 
     def run(self, jobs: Sequence[Job]) -> None:
-        """Runs jobs of one kind and group. If a fast path fails, the unfinished ones run without it."""
+        """Runs jobs of one group. If a fast path fails, the unfinished ones run without it."""
 
         def run_missing() -> None:
             if left := self.missing(missing):
@@ -73,7 +73,8 @@ class JobContext:
     def finished(self, job: Job) -> None:
         """Counts and reports a job whose entry is written."""
         dispatch.used().clear()
-        self.computed.add(job.digest)
+        if job.stored:
+            self.computed.add(job.digest)
         self.report(job.digest, 1.0)
 
 

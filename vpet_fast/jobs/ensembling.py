@@ -10,7 +10,7 @@ from torch import Tensor
 from vpet_fast.devices import Runtime
 from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.context import JobContext
-from vpet_fast.jobs.evaluation import Outputs
+from vpet_fast.jobs.evaluation import ModelOutputs
 from vpet_fast.jobs.training import Labels
 from vpet_fast.labeling import ensemble
 from vpet_fast.labeling.heads import Shares
@@ -30,13 +30,20 @@ class PseudoLabels(Job):
     kind = "pseudo-labels"
     version = 2
     rule: str
-    teachers: tuple[Outputs, ...]
+    teachers: tuple[ModelOutputs, ...]
+
+    @property
+    def bytes(self) -> int:
+        return self.teachers[0].count * (16 + 4 * self.teachers[0].model.classes)
 
     def _targets(self, context: JobContext) -> Targets:
         return lambda rows, logits: ensemble.RULES[self.rule](logits)
 
     def run(self, context: JobContext) -> None:
-        teachers, make = [outputs.logits(context) for outputs in self.teachers], self._targets(context)
+        teachers, make = (
+            [outputs.rows(context, "logits") for outputs in self.teachers],
+            self._targets(context),
+        )
         count, classes = teachers[0].shape
         step = max(1, _VALUES // (classes * len(teachers)))
         with context.cache.write(self.kind, self.digest) as entry:

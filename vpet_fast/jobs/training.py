@@ -17,12 +17,13 @@ from vpet_fast.engine import InferenceModel, Stack, TrainingData, stack, stack_d
 from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.fingerprint import fingerprint
-from vpet_fast.jobs.inputs import Pixels
+from vpet_fast.jobs.pixels import Pixels
 from vpet_fast.objectives import OBJECTIVES
 from vpet_fast.tuners import TUNERS, Weights
 from vpet_kernels import dispatch
 
 CHECKPOINT = "checkpoint"  # the one kind of entry that is rewritten; its key is its trial's
+IN_MEMORY_BYTES = 2**28  # larger inputs are read from the cache a batch at a time
 
 
 def image_passes(trial: Trial) -> float:
@@ -80,6 +81,16 @@ class Train(Job):
     def host_seconds(self) -> float:
         return 0.1 + 2e-4 * self.trial.steps
 
+    @property
+    def bytes(self) -> int:
+        arch = self.backbone.arch
+        own = (
+            self.backbone.size
+            if TUNERS[self.trial.peft].kind == "full"
+            else 4 * arch.depth * arch.width * (self.trial.rank or 0)
+        )
+        return super().bytes + 4 * (own + self.classes * arch.width + self.trial.steps)
+
     def starting_from(self, *models: "Train") -> "Train":
         """This job with `models` added to those whose trainables it starts from."""
         return replace(self, start=(*(self.start or ()), *models) or None)
@@ -93,16 +104,17 @@ class Train(Job):
         arrays = context.read(self, "param/").arrays
         return {name.removeprefix("param/"): torch.tensor(array) for name, array in arrays.items()}
 
-    def model(self, context: JobContext) -> InferenceModel:
-        """The trained model, ready for inference."""
-        return InferenceModel(self.encoder(context), TUNERS[self.trial.peft], self.params(context))
+    def model(self, context: JobContext, int8: bool = False) -> InferenceModel:
+        """The trained model, ready for inference, in integers if it may and can be."""
+        return InferenceModel(self.encoder(context), TUNERS[self.trial.peft], self.params(context), int8)
 
     @classmethod
     def run_all(cls, jobs: Sequence["Train"], context: JobContext) -> None:
         first, waiting = jobs[0], list(jobs)
 
         def array(job: Job, name: str) -> np.ndarray:
-            return context.read(job, name).arrays[name]
+            stored = context.read(job, name).arrays[name]
+            return np.asarray(stored) if stored.nbytes <= IN_MEMORY_BYTES else stored
 
         targets = (
             first.targets.values if isinstance(first.targets, Labels) else array(first.targets, "targets")

@@ -1,12 +1,15 @@
 """Runs tasks in this process."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 from vpet_fast.cache import Cache
 from vpet_fast.devices import Runtime
-from vpet_fast.jobs import Job, JobContext
+from vpet_fast.errors import VPetError
+from vpet_fast.jobs import Job, JobContext, Pixels
 
-Task = Sequence[Job]  # jobs of one kind and group
+Task = Sequence[Job]  # jobs of one group
 Report = Callable[[str, float], None]
 
 
@@ -29,6 +32,28 @@ class Launcher:
         self.context.report = report
         for task in tasks:
             self.context.run(task)
+
+    @property
+    def has_idle_cores(self) -> bool:
+        """True if this machine's cores have little to do while tasks run."""
+        return self.runtime.gpu
+
+    @contextlib.contextmanager
+    def decoding(self, ahead: Sequence[Pixels]) -> Iterator[None]:
+        """Has any idle cores decode these images for as long as the block lasts."""
+        stop = threading.Event()
+
+        def decode() -> None:
+            with contextlib.suppress(VPetError):  # the job that needs them will meet the same fault
+                for job in ahead if self.has_idle_cores else ():
+                    job.run_ahead(self.context, stop)
+
+        (thread := threading.Thread(target=decode)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
 
     def close(self) -> None:
         """Stops any processes that it has started."""

@@ -112,6 +112,11 @@ class SlurmLauncher(RemoteLauncher):
         self._folder: Path | None = None  # holds their pickles, logs and news files
         self._heard: dict[Path, int] = {}  # the bytes already read of each news file
 
+    @property
+    def has_idle_cores(self) -> bool:
+        """A submit host's cores are everyone's."""
+        return False
+
     def _run(self, tasks: Sequence[Task]) -> None:
         root, device = self.context.cache.root / "slurm", self.runtime.device.type
         try:

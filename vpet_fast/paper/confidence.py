@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vpet_fast.jobs import Outputs
+from vpet_fast.jobs import ModelOutputs
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.paper import plots
 from vpet_fast.paper.experiments import Experiment
@@ -40,7 +40,7 @@ class _Teachers(Experiment):
         self.rows = list(dict.fromkeys(Row(row.backbone, row.peft) for row in scope.rows(["labeled-only"])))
         self.teachers = [":".join(self.labels(row)[:2]) for row in self.rows]
 
-    def _outputs(self, runs: Runs, setting: DatasetSetting, row: Row) -> list[Outputs | None]:
+    def _outputs(self, runs: Runs, setting: DatasetSetting, row: Row) -> list[ModelOutputs | None]:
         """The teacher's outputs on the pool for each seed, or None where it diverged."""
         keys = ((setting, row, seed) for seed in runs.scope.seeds)
         return [runs.builders[k].outputs(runs.model(k), "pool") if k in runs.outcomes else None for k in keys]

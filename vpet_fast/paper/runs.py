@@ -75,13 +75,9 @@ class Runs:
         if row.variant:
             teachers = replace(base.teachers, rank=base.ssl.rank)
             settings = replace(settings, teachers=teachers, warm_start=row.variant == "warm-start")
-        builder = create_builder(self.data[setting, seed], settings, self.precision, weights=False)
-        for name in builder.backbones:  # each is read once, not once a builder
-            if name not in self.references:
-                self.references[name] = encoders.refer(
-                    name, base.image_size, base.normalization, self._weights
-                )
-            builder.backbones[name] = self.references[name]
+        builder = create_builder(
+            self.data[setting, seed], settings, self.precision, self._weights, self.references
+        )
         self._made.append((setting, builder))
         return builder
 

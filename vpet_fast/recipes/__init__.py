@@ -5,6 +5,7 @@ from typing import Any
 
 from vpet_fast.config import Settings, choose, override, read_toml
 from vpet_fast.data import Dataset
+from vpet_fast.encoders import BackboneRef
 from vpet_fast.errors import VPetError
 from vpet_fast.recipes import fast, instant, paper
 from vpet_fast.recipes.builder import JobBuilder
@@ -29,7 +30,13 @@ def resolve(config: str | Path | None = None, default: str = "fast", **options: 
     return override(settings, options)
 
 
-def create_builder(data: Dataset, settings: Settings, precision: str, weights: bool = True) -> JobBuilder:
+def create_builder(
+    data: Dataset,
+    settings: Settings,
+    precision: str,
+    weights: bool = True,
+    known: dict[str, BackboneRef] | None = None,
+) -> JobBuilder:
     """The recipe that has every step these settings ask for. The arguments are those of `JobBuilder`."""
     recipe = fast.FastRecipe if fast.is_needed(settings) else paper.PaperRecipe
-    return recipe(data, settings, precision, weights)
+    return recipe(data, settings, precision, weights, known)

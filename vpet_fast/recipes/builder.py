@@ -15,13 +15,13 @@ from vpet_fast.errors import VPetError
 from vpet_fast.jobs import (
     Features,
     FitHead,
-    Inputs,
+    HeadOutputs,
     Job,
     Labels,
+    ModelOutputs,
     Outputs,
     Pixels,
     PseudoLabels,
-    Subset,
     Train,
 )
 from vpet_fast.labeling.ensemble import RULES
@@ -47,6 +47,12 @@ def check_names(settings: Settings) -> None:
         choose("PEFT method", peft, TUNERS)
 
 
+def allows_int8(settings: Settings, precision: str, backbone: encoders.BackboneRef) -> bool:
+    """True if a CPU may run the backbone in integers. Asking for fp32 or the plain engine rules that out."""
+    fast = settings.engine == "auto" and precision in ("bf16", "fp32-int8")
+    return settings.int8 and fast and backbone.arch.fused
+
+
 class JobBuilder:
     """Builds the jobs of one data set under one set of settings. A recipe fills in its three steps.
 
@@ -54,13 +60,21 @@ class JobBuilder:
         data: the images and the labels that training may see.
         settings: what to run.
         precision: stands where the settings say "auto".
-        weights: if false, no weights are loaded, and the jobs serve only a plan.
+        weights: if false, no weights are downloaded, and the jobs serve only a plan.
+        known: the backbones that other builders of these settings have loaded. This one adds its own.
     """
 
-    # A frugal recipe does not score a lone teacher, and keeps the test features for another head.
+    # A frugal recipe does not score a lone teacher, and keeps every pass's features for another head.
     frugal = False
 
-    def __init__(self, data: Dataset, settings: Settings, precision: str, weights: bool = True) -> None:
+    def __init__(
+        self,
+        data: Dataset,
+        settings: Settings,
+        precision: str,
+        weights: bool = True,
+        known: dict[str, encoders.BackboneRef] | None = None,
+    ) -> None:
         check_names(settings)
         for name in settings.class_shares:
             choose("class", name, data.classes)
@@ -78,9 +92,10 @@ class JobBuilder:
 
         first, _, peft = (settings.student or f"{settings.backbones[0]}:").rpartition(":")
         names = dict.fromkeys([first, *(settings.backbones if settings.method == "v-pet" else ())])
-        self.backbones = {
-            name: encoders.refer(name, settings.image_size, settings.normalization, weights) for name in names
-        }
+        known = {} if known is None else known
+        for name in (name for name in names if name not in known):
+            known[name] = encoders.refer(name, settings.image_size, settings.normalization, weights)
+        self.backbones = {name: known[name] for name in names}
         self.student = self.check_family((first, peft or self._families(first)[0][1]))
         self.voters: list[Family] = [self.student] if settings.method == "st" else []
         if settings.method in ("v-pet", "pet"):
@@ -143,33 +158,21 @@ class JobBuilder:
         return len(self.images(split)) - len(self.skipped.get(split, ()))
 
     def pixels(self, split: Split, backbone: str) -> Pixels:
-        return Pixels(self.images(split), self.backbones[backbone].arch.image_size)
+        """The split's pixels. New labels would need them again, unless every teacher is a probe."""
+        tuned = any(TUNERS[peft].kind != "probe" for _, peft in (*self.voters, self.student))
+        return Pixels(self.images(split), self.backbones[backbone].arch.image_size, keep=tuned)
 
-    def inputs(self, split: Split, family: Family) -> Inputs:
+    def inputs(self, split: Split, family: Family) -> Pixels | Features:
         """What the family's models read: pixels, or for a probe their cached features."""
         pixels, backbone = self.pixels(split, family[0]), self.backbones[family[0]]
         if TUNERS[family[1]].kind != "probe":
             return pixels
-        if self._pool_is_embedded(family[0]) and (rows := self._rows_in_pool(split)):
-            return Subset(
-                Features(backbone, self.precision, self.pixels("pool", family[0]), self.engine), rows
-            )
-        return Features(backbone, self.precision, pixels, self.engine)
+        return Features(backbone, self.precision, pixels, self.engine, self._int8(split, family))
 
-    def _pool_is_embedded(self, backbone: str) -> bool:
-        return self.frugal and any(
-            name == backbone and TUNERS[peft].kind == "probe" for name, peft in self.voters
-        )
-
-    def _rows_in_pool(self, split: Split) -> tuple[int, ...]:
-        """Where the split's readable images are in the pool's arrays, or nothing unless it has them all."""
-        if split not in ("labeled", "validation"):
-            return ()
-        wanted = np.delete(self.images(split).hashes, self._unreadable(split))
-        hashes = np.delete(self.data.pool.hashes, self._unreadable("pool"))
-        order = hashes.argsort(kind="stable")
-        rows = order[np.searchsorted(hashes, wanted, sorter=order).clip(max=len(hashes) - 1)]
-        return tuple(rows.tolist()) if (hashes[rows] == wanted).all() else ()
+    def _int8(self, split: Split, family: Family) -> bool:
+        """Whether a pass may be in integers. The model that users get is tested in floats, as they run it."""
+        exact = (split, family) == ("test", self.student)
+        return not exact and allows_int8(self.settings, self.precision, self.backbones[family[0]])
 
     def _unreadable(self, split: Split) -> list[int]:
         return [row for row, _ in self.skipped.get(split, ())]
@@ -178,18 +181,20 @@ class JobBuilder:
         """Where these images of the pool are in its jobs' arrays, which have no row for an unreadable one."""
         return rows - np.searchsorted(self._unreadable("pool"), rows)
 
-    def outputs(self, model: Train, split: Split, features: bool = False) -> Outputs:
+    def outputs(self, model: Train, split: Split, features: bool = False) -> ModelOutputs:
         """The model's logits on a split, with its features if asked. The validators always need those."""
-        features = features or split == "validation" or (self.frugal and split == "test")
         if isinstance(model, FitHead) and model.start:
-            return Outputs(model, self.outputs(model.start[0], split, True), features)
-        return Outputs(model, self.inputs(split, (model.backbone.name, model.trial.peft)), features)
-
-    def pool_outputs(self, teachers: list[Train], features: bool = False) -> tuple[Outputs, ...]:
-        """The teachers' outputs on the pool, sorted so that the order of their names retrains nothing."""
-        return tuple(
-            sorted((self.outputs(t, "pool", features) for t in teachers), key=lambda job: job.digest)
+            return HeadOutputs(model, self.outputs(model.start[0], split, True))
+        family = model.backbone.name, model.trial.peft
+        if isinstance(inputs := self.inputs(split, family), Features):
+            return HeadOutputs(model, inputs)
+        return Outputs(
+            model, inputs, features or self.frugal or split == "validation", self._int8(split, family)
         )
+
+    def pool_outputs(self, teachers: list[Train], features: bool = False) -> tuple[ModelOutputs, ...]:
+        """The teachers' outputs on the pool, sorted so that the order of their names retrains nothing."""
+        return tuple(self.outputs(t, "pool", features) for t in sorted(teachers, key=lambda job: job.digest))
 
     def train(self, backbone: str, trial: Trial, inputs: Job, targets: Labels | Job) -> Train:
         model, classes = self.backbones[backbone], len(self.data.classes)

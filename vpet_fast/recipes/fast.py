@@ -27,6 +27,7 @@ FAST = replace(
     smoothing=True,
     max_validation=500,
     warm_start=True,
+    int8=True,
 )
 SMALL = replace(FAST, preset="small", backbones=("dinov2-s", "in21k-s"), image_size=112)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from vpet_fast import validators
 from vpet_fast.errors import VPetError
-from vpet_fast.jobs import JobContext, Outputs, PseudoLabels, Scores, Train
+from vpet_fast.jobs import Job, JobContext, ModelOutputs, Pixels, PseudoLabels, Scores, Train
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.recipes.builder import Family, JobBuilder, Split
 
@@ -36,7 +36,7 @@ class SweepResult:
     final: GridSearch  # the method's own grid: the student's, the SSL baseline's or the labelled-only one
     models: dict[str, Train]  # "linear-probe", "labeled-only" and the method
 
-    def test_outputs(self, model: Train) -> Outputs:
+    def test_outputs(self, model: Train) -> ModelOutputs:
         return self.builder.outputs(model, "test")
 
     def accuracy(self, model: Train, context: JobContext) -> float:
@@ -60,6 +60,7 @@ def stages(builder: JobBuilder, lookup: ResultLookup) -> Stages[SweepResult]:
             builder, lookup, teachers, voters, builder.settings.ensemble
         )
     elif method != "labeled-only":
+        yield from _decode(builder, lookup, "Pool images", ["pool"])
         trials = builder.baselines(student, method, _warm_start(builder, teachers))
         final = (yield from search(builder, lookup, "SSL baseline", {0: trials}))[0]
 
@@ -77,7 +78,9 @@ def train_teachers(
     yield from read_images(builder, lookup)
     grids = {family: builder.teachers(family) for family in families}
     lone = [f for f, trials in grids.items() if builder.frugal and len(trials) == 1 and f != builder.student]
-    return (yield from search(builder, lookup, "Teachers", grids, unscored=lone))
+    pool = [builder.pixels("pool", name) for name in builder.backbones]
+    ahead = [job for job in pool if job.keep and builder.settings.method != "labeled-only"]
+    return (yield from search(builder, lookup, "Teachers", grids, unscored=lone, ahead=ahead))
 
 
 def self_train(
@@ -88,8 +91,12 @@ def self_train(
     rule: str,
 ) -> Stages[tuple[PseudoLabels, GridSearch]]:
     """Labels the pool with the voters' best trials, then trains and ranks the student's grid."""
-    targets = builder.pseudo_labels([teachers[family].winner for family in voters], rule)
-    yield Stage("Pseudo-labels", [*targets.teachers, targets])
+    winners = [teachers[family].winner for family in voters]
+    passes = builder.pool_outputs(winners, builder.settings.smoothing)
+    yield Stage("Teachers on the pool", passes)
+    _note_unreadable(builder, lookup, "pool", passes[0])
+    targets = builder.pseudo_labels(winners, rule)
+    yield Stage("Pseudo-labels", [targets])
     trials = builder.students(builder.student, targets, _warm_start(builder, teachers))
     reserves = builder.reserves(trials[0])
     searches = yield from search(builder, lookup, "Student", {0: trials + reserves}, reserves=len(reserves))
@@ -102,18 +109,26 @@ def _warm_start(builder: JobBuilder, teachers: Mapping[Family, GridSearch]) -> T
 
 
 def read_images(builder: JobBuilder, lookup: ResultLookup) -> Stages[None]:
-    """Decodes the labelled and test images first, since an unreadable one of those stops the sweep."""
-    data = builder.data
-    known: list[Split] = ["labeled"] if data.test is None else ["labeled", "test"]
-    hidden: list[Split] = (
-        ["validation"] if builder.settings.method == "labeled-only" else ["validation", "pool"]
+    """Decodes the labelled and test images first, since an unreadable one of those stops the sweep.
+
+    The pool is decoded later, as it is needed.
+    """
+    yield from _decode(
+        builder, lookup, "Labelled images", ["labeled"] if builder.data.test is None else ["labeled", "test"]
     )
-    for title, splits in (("Labelled images", known), ("Unlabelled images", hidden)):
-        jobs = {split: [builder.pixels(split, name) for name in builder.backbones] for split in splits}
-        yield Stage(title, [job for split in splits for job in jobs[split]])
-        for split in splits:
-            builder.skipped[split] = entry.meta["skipped"] if (entry := lookup(jobs[split][0])) else []
-        data.check_readable(builder.skipped)
+    yield from _decode(builder, lookup, "Unlabelled images", ["validation"])
+
+
+def _decode(builder: JobBuilder, lookup: ResultLookup, title: str, splits: list[Split]) -> Stages[None]:
+    jobs = {split: [builder.pixels(split, name) for name in builder.backbones] for split in splits}
+    yield Stage(title, [job for split in splits for job in jobs[split]])
+    for split in splits:
+        _note_unreadable(builder, lookup, split, jobs[split][0])
+    builder.data.check_readable(builder.skipped)
+
+
+def _note_unreadable(builder: JobBuilder, lookup: ResultLookup, split: Split, job: Job) -> None:
+    builder.skipped[split] = entry.meta["skipped"] if (entry := lookup(job)) else []
 
 
 def search(
@@ -123,19 +138,21 @@ def search(
     grids: Mapping[Key, list[Train]],
     unscored: Collection[Key] = (),
     reserves: int = 0,
+    ahead: Sequence[Pixels] = (),
 ) -> Stages[dict[Key, GridSearch]]:
     """Trains the grids, and ranks the trials of all but the `unscored` on the validation images.
 
-    The last `reserves` trials of a grid win only if every validator prefers them.
+    The last `reserves` trials of a grid win only if every validator prefers them. The pixels `ahead` may be
+    decoded meanwhile.
     """
-    yield Stage(title, [trial for trials in grids.values() for trial in trials])
+    yield Stage(title, [trial for trials in grids.values() for trial in trials], ahead)
     scoring = {
         key: [Scores(builder.outputs(trial, "validation")) for trial in trials]
         for key, trials in grids.items()
         if key not in unscored
     }
     every = [job for jobs in scoring.values() for job in jobs]
-    yield Stage(f"{title}: selection", [*every, *(job.outputs for job in every)])
+    yield Stage(f"{title}: selection", [*every, *(job.outputs for job in every)], ahead)
 
     searches = {}
     for key, trials in grids.items():

@@ -107,7 +107,7 @@ class Driver:
         name: str,
         check_free: Callable[[Path, str], None],
     ) -> dict[str, Any]:
-        """Chooses and checks the output folder, and returns the plan if the options ask for one.
+        """Chooses and checks the output folder, makes room in the cache, and returns the plan.
 
         Args:
             description: what was asked for, with its "run_id".
@@ -119,11 +119,11 @@ class Driver:
         self.folder = Path(options.out or Path("runs", f"{name}-{run_id[:8]}"))
         if not options.dry_run:
             check_free(self.folder, run_id)
-        plan = (
-            as_json(description | self.scheduler.plan(stages)) if options.dry_run or options.on_plan else {}
-        )
+        plan = as_json(description | self.scheduler.plan(stages))
         if options.on_plan:
             options.on_plan(plan)
+        if not options.dry_run:
+            self.cache.make_room(plan["disk"]["to_store"], plan["disk"]["needed"])
         return plan
 
     def record(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class MemoryBudget:
     """Makes threads wait until their images fit in MAX_BYTES together. A larger image is decoded alone."""
 
     def __init__(self) -> None:
-        self._used = 0
+        self._used, self.largest = 0, float("inf")  # an image that costs more is refused
         self._changed = threading.Condition()
 
     @contextmanager
@@ -39,7 +39,8 @@ class MemoryBudget:
             self._changed.wait_for(lambda: not self._used or self._used + cost <= min(MAX_BYTES, _room()))
             self._used += cost
         try:
-            if cost > _room():  # a container's limit kills the process instead of failing an allocation
+            # A container's limit kills the process instead of failing an allocation.
+            if cost > min(self.largest, _room()):
                 raise MemoryError
             yield
         except MemoryError:

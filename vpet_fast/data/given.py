@@ -1,0 +1,45 @@
+"""A caller's images: one or many, as paths, folders, bytes, PIL images, arrays or tensors."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vpet_fast.data.decode import ImageSource, parse_value_range
+from vpet_fast.data.images import Images, as_source
+from vpet_fast.data.ranges import choose_range
+from vpet_fast.data.splits import TRAIN, UNLABELED, Splits
+from vpet_fast.data.survey import Survey
+from vpet_fast.data.walk import find_images
+
+
+def is_one(images: Any) -> bool:
+    """True unless `images` is a folder, a batch or another collection."""
+    if isinstance(images, str | os.PathLike):
+        return not os.path.isdir(images)  # noqa: PTH112 (for which "" is no folder)
+    if hasattr(images, "ndim"):  # a column of paths has one axis
+        return images.ndim in (0, 2, 3)
+    return isinstance(images, bytes | Image.Image) or not isinstance(images, Iterable)
+
+
+def each_image(images: Any) -> Iterator[ImageSource]:
+    """The images one by one, with those at any depth of a folder in its place."""
+    for image in [images] if is_one(images) or isinstance(images, str | os.PathLike) else images:
+        if isinstance(image, str | os.PathLike) and not is_one(image):
+            yield from find_images([image])
+        else:
+            yield as_source(image)
+
+
+def open_images(images: Any, cache_dir: Path, value_range: str | Iterable[float] | None = None) -> Images:
+    """`each_image` as a list with hashes. Unless it is given, the value range is chosen from these images."""
+    opened = Images.from_sources(each_image(images), cache_dir)
+    if not (chosen := parse_value_range(value_range)):
+        count, name = len(opened), "this list of images"
+        splits = Splits(name, "", (), opened, np.full(count, UNLABELED), np.full(count, TRAIN))
+        chosen = choose_range(splits, Survey(opened, name, cache_dir).facts(False), np.ones(count, bool))
+    return replace(opened, value_range=chosen)
