@@ -14,7 +14,7 @@ from vpet_cli.predict import force
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the N least certain images.")
 @force
 def pseudo_labels(run: Path, out: Path | None, limit: int | None, force: bool) -> None:
-    """List the teachers' labels for the unlabelled images, least certain first: what to label next."""
+    """List the teachers' labels for the unlabelled images, least certain first."""
     from vpet_fast.runs.pseudo_labels import write_pseudo_labels
 
     out = out or run / "pseudo_labels.csv"

@@ -33,15 +33,25 @@ def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterabl
         rows: The cells of each row. `read_csv` gives back the same text for each.
     """
     try:
-        with (
-            replacing(Path(os.path.realpath(path))) as scratch,
-            scratch.open("w", encoding="utf-8", newline="") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(map(_escape, header))
-            writer.writerows(map(_escape, row) for row in rows)
+        with replacing(Path(os.path.realpath(path))) as scratch:
+            write_rows(scratch, header, rows)
     except OSError as error:
         raise VPetError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write what `write_csv` does for the same arguments, but straight into the file."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_escape, header))
+        writer.writerows(map(_escape, row) for row in rows)
+
+
+def path_cell(image: str, folder: Path) -> str:
+    """Spell the absolute path `image` for a table in `folder`: from there, if the image is inside it."""
+    inside = image.removeprefix(os.path.join(folder, ""))  # noqa: PTH118
+    inside = inside if inside == image else inside.replace(os.sep, "/")
+    return f"./{inside}" if inside[:1].isspace() else inside  # A reader strips a leading space.
 
 
 def escape_bytes(text: str) -> str:

@@ -90,6 +90,12 @@ def unsupported(path: str) -> tuple[str, str] | None:
     return next((kind for kind, endings in _ENDINGS.items() if name.endswith(endings)), None)
 
 
+def absolute(name: str | os.PathLike[str]) -> Path:
+    """Resolve links, except a link to a table: its paths start from the folder that holds the link."""
+    path = Path(name).expanduser()
+    return path.parent.resolve() / path.name if path.is_file() else Path(os.path.realpath(path))
+
+
 def relative(paths: Iterable[str | Path], root: Path | None) -> list[str]:
     """The `paths` inside `root` without that prefix, since notes go into results that users share."""
     prefix = os.path.join(root, "") if root else ""  # noqa: PTH118

@@ -81,7 +81,7 @@ def find_tables(
         reasons[str(file)] = reason
     if not found and doubts:
         raise _or_folders(doubts[0], layout)
-    if not found and any(columns):
+    if not found and any(columns) and not without:
         raise VPetError(f"{layout.root} has no label table for --path-column and --label-column to apply to")
     return found, reasons
 

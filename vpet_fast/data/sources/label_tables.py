@@ -51,12 +51,13 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class LabelTable:
-    """A label table's file, the names of all its columns and of the two in use, and its rows."""
+    """A label table's file, the names of all its columns and of those in use, and its rows."""
 
     file: Path
     header: list[str]
     used: Columns
     rows: list[Row]
+    split: str | None = None
 
 
 class UnknownColumns(VPetError):
@@ -102,7 +103,8 @@ def read_label_table(file: Path, columns: Columns) -> LabelTable:
             )
         except ValueError as error:
             raise VPetError(f"{file}, {place}: {error}") from error
-    return LabelTable(file, header, Columns(header[path], header[label]), rows)
+    used = Columns(header[path], header[label])
+    return LabelTable(file, header, used, rows, None if split is None else header[split])
 
 
 def _key(name: str) -> str:

@@ -42,24 +42,17 @@ def build(
     """
     paths, written, parts = zip(*entries, strict=True)
     found = {label for label in set(written) if label is not None}
-    if markers := _markers(root, found):
+    names = class_names(root, found)
+    if markers := found - names.keys():
         count = sum(label in markers for label in written)
         notes = [
             *notes,
             f"Unlabelled, not a class: {count:,} images under {some(sorted(map(repr, markers)))}.",
         ]
         parts = tuple(TRAIN if e.part == TEST and e.label in markers else e.part for e in entries)
-    # macOS spells an accented letter as two code points, other systems as one.
-    names = {label: unicodedata.normalize("NFC", label) for label in found - markers}
     classes = sorted(set(names.values()))
     if not names:
         raise no_labels(root, len(entries), notes)
-    spellings = set(classes)
-    if floats := sorted(n for n in spellings if re.fullmatch(r"\d+\.0", n) and n[:-2] in spellings):
-        raise VPetError(  # pandas writes whole numbers as floats in a column that has empty cells
-            f"{root}: the labels {floats[0][:-2]!r} and {floats[0]!r} could be one class or two; "
-            "spell them alike, or give one another name"
-        )
     alike = defaultdict(list)
     for name in classes:
         alike[" ".join(name.casefold().split())].append(repr(name))
@@ -82,14 +75,27 @@ def build(
     )
 
 
+def class_names(root: Path, labels: set[str]) -> dict[str, str]:
+    """The class of each of the `labels` of the data set `root`, except those that mean "unlabelled"."""
+    # macOS spells an accented letter as two code points, other systems as one.
+    names = {label: unicodedata.normalize("NFC", label) for label in labels - _markers(root, labels)}
+    spellings = set(names.values())
+    if floats := sorted(n for n in spellings if re.fullmatch(r"\d+\.0", n) and n[:-2] in spellings):
+        raise VPetError(  # pandas writes whole numbers as floats in a column that has empty cells
+            f"{root}: the labels {floats[0][:-2]!r} and {floats[0]!r} could be one class or two; "
+            "spell them alike, or give one another name"
+        )
+    return names
+
+
 def no_labels(root: Path, count: int, notes: list[str]) -> VPetError:
     """The error for the `count` images of `root`, none of which has a label. It ends with the `notes`."""
     advice = (
         "fill in its labels"
         if root.is_file()
         else (
-            "put a few of each class in labeled/CLASS/ and the rest in unlabeled/, "
-            "or list them in labels.csv with the columns path and label"
+            "label a few with `vpet-fast label`, put a few of each class in labeled/CLASS/ "
+            "and the rest in unlabeled/, or list them in labels.csv with the columns path and label"
         )
     )
     images = f"{count:,} image{'s' * (count != 1)}"

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,14 +132,11 @@ def listed_in(tables: list[FoundTable], finder: ImageFinder | None) -> list[List
     """
     labels: dict[str, tuple[str, str]] = {}
     roles: dict[str, dict[str | None, None]] = {}
-    for table, files in tables:
+    for found in tables:
+        table = found.table
         # Among several tables, cars_test.csv is a split. On its own, blood_test.csv is not.
         own_role = parse_name(table.file.stem)[0] if len(tables) > 1 else role_of(table.file.stem)
-        for row, file in zip(table.rows, files, strict=True):
-            if file is None and "\n" in row.written:
-                raise VPetError(f"{table.file}, {row.place}: the path has a line break in it")
-            path = file or locate(table.file.parent, row.written)
-            path = _inside(finder.root, path) if finder else path
+        for row, path in zip(table.rows, paths_of(found, finder), strict=True):
             role = row.role
             if role is None and finder:
                 of_folder = finder.role_of_folder(path)
@@ -156,6 +154,16 @@ def listed_in(tables: list[FoundTable], finder: ImageFinder | None) -> list[List
         for path, named in roles.items()
         for part in sorted({PARTS[role] for role in named if role} or {TRAIN})
     ]
+
+
+def paths_of(found: FoundTable, finder: ImageFinder | None) -> Iterator[str]:
+    """The absolute path of each row's image, present or not, spelled as by any `finder`'s walk."""
+    table, files = found
+    for row, file in zip(table.rows, files, strict=True):
+        if file is None and "\n" in row.written:
+            raise VPetError(f"{table.file}, {row.place}: the path has a line break in it")
+        path = file or locate(table.file.parent, row.written)
+        yield _inside(finder.root, path) if finder else path
 
 
 def _inside(root: Path, path: str) -> str:

@@ -1,0 +1,1 @@
+"""Getting labels: `suggest`, and all that stands behind the page of `label`."""
