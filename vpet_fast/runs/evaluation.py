@@ -111,7 +111,7 @@ def _rows_to_score(splits: Splits) -> tuple[np.ndarray, list[str]]:
     test, notes = labeled & (splits.parts == TEST), list(splits.notes)
     if test.any() and (others := int((labeled & ~test).sum())):
         notes.append(f"Only the test split is scored, and not the {others:,} other labelled images.")
-    if not test.any() and (blank := int((~labeled).sum())):
+    elif blank := int((~labeled).sum()):
         notes.append(f"Images without a label, which are not scored: {blank:,}.")
     return np.flatnonzero(test if test.any() else labeled), notes
 
