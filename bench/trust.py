@@ -48,9 +48,8 @@ def _tests(data: Dataset) -> tuple[Images, np.ndarray]:
 
 def _features(outcome: SweepResult, images: Images, scheduler: Scheduler) -> np.ndarray:
     """The final model's features of any images, computed as those of test images are."""
-    data = replace(outcome.builder.data, test=images)
-    builder = recipes.create_builder(data, outcome.builder.settings, outcome.builder.precision)
-    return builder.outputs(outcome.final.winner, "test", True).embeddings(scheduler.context)
+    outputs = outcome.builder.outputs(outcome.final.winner, "test", True).on(images)
+    return outputs.embeddings(scheduler.context)
 
 
 def _marked(outcome: SweepResult, scheduler: Scheduler, *groups: Images) -> list[float]:
@@ -96,7 +95,7 @@ def _strays(outcome: SweepResult, foreign: Images, scheduler: Scheduler) -> Row:
     assert len(pool) == len(data.pool), "the pool is larger than its sample"
     features = np.concatenate([pool, _features(outcome, foreign, scheduler)[:POLLUTION]])
     order = np.random.default_rng(0).permutation(len(features))
-    found = familiarity.strays(features, pool[data.labeled_rows], order)
+    found = familiarity.strays(features, data.labeled_rows, order)
     return {
         "foreign pool images listed, %": 100 * (found >= len(pool)).sum() / POLLUTION,
         "own pool images listed, %": 100 * (found < len(pool)).sum() / len(pool),

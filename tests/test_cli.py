@@ -1,6 +1,7 @@
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -51,7 +52,8 @@ def test_plan_then_progress_then_table(quick):
     assert ran.stderr.index("jobs to compute") < ran.stderr.index("%|")
     results = json.loads(Path("run/results.json").read_text())
     assert f"{results['accuracy']['v-pet']:.1f}" in ran.stdout and "%|" not in ran.stdout
-    assert f"{results['jobs']['computed']} jobs to compute" in planned.stdout
+    # A pass is planned, but not computed, if an earlier one turns out to hold all of its images.
+    assert 0 <= int(re.search(r"(\d+) jobs to compute", planned.stdout)[1]) - results["jobs"]["computed"] <= 2
     assert not any(trial["settings"]["flip"] for trial in results["trials"])
 
     again = json.loads(invoke(*quick, "--out", "run", "--json").stdout)

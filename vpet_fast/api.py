@@ -10,6 +10,7 @@ from typing import Any
 
 from vpet_fast.data import Dataset
 from vpet_fast.errors import VPetError
+from vpet_fast.launch.scheduler import Scheduler
 from vpet_fast.recipes import create_builder, resolve
 from vpet_fast.recipes.builder import check_names
 from vpet_fast.runs import folder as run_folder
@@ -71,6 +72,6 @@ def _quicker(
         with contextlib.suppress(VPetError):  # the other options may not suit this preset
             settings = resolve(driver.options.config, **keywords | {"preset": preset})
             builder = create_builder(data, settings, driver.launcher.runtime.precision, weights=False)
-            estimate = driver.scheduler.plan(partial(trust.stages, builder))["estimated_seconds"]
+            estimate = Scheduler(driver.launcher).plan(partial(trust.stages, builder))["estimated_seconds"]
             found = {"preset": preset, "seconds": estimate} if estimate <= seconds / 2 else found
     return found

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from vpet_fast.config import PRECISIONS, choose
-from vpet_fast.data import Unreadable, find_images, read_images
+from vpet_fast.data import Unreadable, read_images
 from vpet_fast.data.decode import ImageSource, parse_value_range
+from vpet_fast.data.given import each_image, is_one
 from vpet_fast.devices import Runtime
 from vpet_fast.diagnostics.guard import guarded
 from vpet_fast.encoders import create_encoder
@@ -101,13 +101,13 @@ class Classifier:
             if isinstance(result, Unreadable):
                 raise VPetError(f"cannot read {result}")
             predictions.append(result)
-        return predictions[0] if _is_one(images) else predictions
+        return predictions[0] if is_one(images) else predictions
 
     def stream(
         self, images: ImageSource | Iterable[ImageSource], top_k: int = 1
     ) -> Iterator[Prediction | Unreadable]:
         """Yields a result for each image, in order and in constant memory. The arguments are `predict`'s."""
-        return self._stream(_each(images), top_k)
+        return self._stream(each_image(images), top_k)
 
     def evaluate(
         self,
@@ -146,7 +146,7 @@ class Classifier:
             images: as for `predict`. An unreadable one raises `VPetError`.
         """
         features, probabilities = [np.empty((0, self._width), "f4")], [np.empty((0, len(self.classes)), "f4")]
-        decoded = self._read(_each(images))
+        decoded = self._read(each_image(images))
         while chunk := list(itertools.islice(decoded, _BATCHES * self._model.batch)):
             if bad := [pixels for pixels in chunk if isinstance(pixels, Unreadable)]:
                 raise VPetError(f"cannot read {bad[0]}")
@@ -172,25 +172,3 @@ class Classifier:
 
 def _path(source: object) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
-
-
-def _is_one(images: Any) -> bool:
-    if (path := _path(images)) is not None:
-        return not os.path.isdir(path)  # noqa: PTH112 (for which "" is no folder)
-    if isinstance(images, np.ndarray | torch.Tensor):
-        return images.ndim < 4
-    return isinstance(images, bytes | Image.Image) or not isinstance(images, Iterable)
-
-
-def _each(images: Any) -> Iterator[ImageSource]:
-    for image in [images] if _is_one(images) or _path(images) else images:
-        if _path(image) and not _is_one(image):
-            yield from find_images([image])
-        elif isinstance(image, torch.Tensor):
-            yield image.numpy(force=True)
-        elif isinstance(image, str | os.PathLike | bytes | Image.Image | np.ndarray):
-            yield image
-        else:
-            raise VPetError(
-                f"an image must be a path, bytes, a PIL image or an array, not {type(image).__name__}"
-            )

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+if TYPE_CHECKING:
+    from vpet_fast.cache.segments import Rows
+
 NEAREST = 3  # centres that an image's distance is averaged over
 FALSE_ALARMS = 0.015  # the share of the model's own images that the threshold marks
+ROUNDING = 0.004  # the distance between an image's features in int8, as a sweep has them, and in floats
 SIZE = 0.025  # the centres' values as a share of the backbone's; in float16 they take half as many bytes
 CENTRES = 256, 2048  # the fewest and the most
 _ROUNDS = 3  # of k-means; more change nothing that matters here
@@ -53,7 +57,7 @@ def summarise(sample: np.ndarray, held_out: np.ndarray, shared: np.ndarray, coun
     distances = Familiar(others, 0.0).distance(queries).sort(descending=True).values
     # A new image lies beyond the k-th furthest of M with probability k / (M + 1).
     place = max(1, math.floor(FALSE_ALARMS * (len(distances) + 1)))
-    threshold = distances[place - 1].item() + 1e-3  # for rounding, where all images are nearly the same
+    threshold = distances[place - 1].item() + ROUNDING
     return Familiar(_cluster(points, count) if shared.any() else others, threshold)
 
 
@@ -70,7 +74,7 @@ def _cluster(points: Tensor, count: int) -> Tensor:
     return centres.half()
 
 
-def strays(features: np.ndarray, labeled: np.ndarray, order: np.ndarray) -> np.ndarray:
+def strays(features: "np.ndarray | Rows", labeled: np.ndarray, order: np.ndarray) -> np.ndarray:
     """The rows of the images that seem to belong to no class, the furthest first.
 
     An image's gap is the longest step on its best chain of similar images to a labelled one. Unlike the
@@ -78,10 +82,10 @@ def strays(features: np.ndarray, labeled: np.ndarray, order: np.ndarray) -> np.n
 
     Args:
         features: [N, D] features of the pool.
-        labeled: [n, D] features of labelled images.
+        labeled: [n], the rows of the labelled images, with the classes in turn.
         order: [N], the rows in random order.
     """
-    sources, stones = _unit(labeled[:_STEPPING_STONES]), _unit(features[np.sort(order[:_STEPPING_STONES])])
+    sources, stones = (_unit(features[np.sort(rows[:_STEPPING_STONES])]) for rows in (labeled, order))
 
     def to_labeled(points: Tensor) -> Tensor:
         return 1 - (points @ sources.T).amax(1)

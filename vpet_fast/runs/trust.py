@@ -1,14 +1,12 @@
 """What a sweep finds out about its final model: its temperature, familiar images and strays."""
 
-import copy
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vpet_fast.data.splits import rank_in_class
 from vpet_fast.encoders import Backbone
-from vpet_fast.jobs import JobContext, Outputs
+from vpet_fast.jobs import JobContext, ModelOutputs
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.recipes import stages as recipe
 from vpet_fast.recipes.builder import JobBuilder
@@ -28,7 +26,7 @@ class Sample(NamedTuple):
     """Some of the images that the final model was trained on."""
 
     rows: np.ndarray  # of the pool, in its order
-    outputs: Outputs  # with features
+    outputs: ModelOutputs  # with features
 
 
 def stages(builder: JobBuilder, lookup: ResultLookup) -> Stages[SweepResult]:
@@ -54,11 +52,7 @@ def sample(outcome: SweepResult) -> Sample:
         others = others[np.argsort(data.pool.hashes[others], kind="stable")]  # hashes are as good as random
         rows = np.concatenate([rows[: max(limit // 2, limit - len(others))], others])
     rows = np.sort(rows[:limit])
-    if uses_pool(builder) and len(rows) == builder.size("pool"):
-        return Sample(rows, builder.outputs(outcome.final.winner, "pool", True))
-    narrowed = copy.copy(builder)
-    narrowed.data, narrowed.skipped = replace(data, pool=data.pool.take(rows)), builder.skipped | {"pool": []}
-    return Sample(rows, narrowed.outputs(outcome.final.winner, "pool", True))
+    return Sample(rows, builder.outputs(outcome.final.winner, "pool", True).on(data.pool.take(rows)))
 
 
 def calibrate(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
@@ -82,7 +76,7 @@ def agreement(outcome: SweepResult, context: JobContext) -> tuple[np.ndarray, np
     new = ~np.isin(rows, builder.data.labeled_rows)
     new |= not new.any()
     logits, places = outputs.logits(context)[new], builder.readable_pool_rows(rows[new])
-    votes = [teacher.logits(context)[places].argmax(1) for teacher in outcome.pseudo_labels.teachers]
+    votes = [teacher.rows(context, "logits")[places].argmax(1) for teacher in outcome.pseudo_labels.teachers]
     return logits, (np.array(votes) == logits.argmax(1)).mean(0)
 
 
@@ -121,10 +115,10 @@ def strays(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
     if whole := [teacher for teacher in teachers if teacher.features]:
         outputs = min(whole, key=lambda teacher: teacher.model.backbone.name != builder.student[0])
         rows = readable_rows(builder, "pool")
-    features, known = outputs.embeddings(context), np.isin(data.labeled_rows, rows)
+    features, known = outputs.rows(context, "features"), np.isin(data.labeled_rows, rows)
     labeled = data.labeled_rows[known][np.argsort(rank_in_class(data.labels[known]), kind="stable")]
     order = np.argsort(data.pool.hashes[rows], kind="stable")
-    found = rows[familiarity.strays(features, features[np.searchsorted(rows, labeled)], order)]
+    found = rows[familiarity.strays(features, np.searchsorted(rows, labeled), order)]
     found = found[~np.isin(found, data.labeled_rows)]
     listed = [{"path": data.relative(data.pool.names[r]), "row": r} for r in found[:LISTED_STRAYS].tolist()]
     return {"examined": len(rows) - len(labeled), "count": len(found), "images": listed}
