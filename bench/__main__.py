@@ -1,6 +1,7 @@
 """`python -m bench`. Each result goes to standard error and to --out as soon as it is measured."""
 
 import functools
+import importlib.util
 import json
 import time
 from collections.abc import Callable
@@ -131,10 +132,23 @@ def student(bench: Bench, peft: tuple[str, ...] = _BOTH, batch: int = 32, rank: 
 
 @command
 @peft_option
-def infer(bench: Bench, peft: tuple[str, ...] = _BOTH) -> Results:
-    """Pseudo-labelling and validation, in images a second."""
+@click.option(
+    "--engines/--no-engines", default=None, help="OpenVINO and ONNX Runtime.  [default: if installed]"
+)
+@click.option("--photos", type=click.Path(path_type=Path), help="Use these images, and pretrained weights.")
+def infer(
+    bench: Bench, peft: tuple[str, ...] = _BOTH, engines: bool | None = None, photos: Path | None = None
+) -> Results:
+    """Pseudo-labelling and `embed`, in images a second. A CPU runs merged LoRA in integers."""
+    if engines is None:
+        engines = all(map(importlib.util.find_spec, ("openvino", "nncf", "onnxruntime")))
     for name in peft:
-        yield f"infer {name}", bench.infer(name)
+        yield (
+            f"infer {name}",
+            replace(bench, pretrained=bool(photos)).infer(
+                name, not engines or bench.runtime.gpu, engines=engines, photos=photos
+            ),
+        )
 
 
 @command

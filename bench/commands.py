@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench import SOURCES
+from bench import ENVIRONMENT, SOURCES
 from bench.reading import write_classes
 from vpet_fast.cache import Cache
 
@@ -58,7 +58,7 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
         def seconds(*arguments: str) -> float:
             start = time.perf_counter()
             done = subprocess.run(
-                [sys.executable, *arguments], cwd=folder, env=os.environ | variables, capture_output=True
+                [sys.executable, *arguments], cwd=folder, env=ENVIRONMENT | variables, capture_output=True
             )
             assert done.returncode == 0, done.stderr.decode()
             return round(time.perf_counter() - start, 2)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench import plain
+from bench import plain, runtimes
 from bench.peer import FP32, Peer, Setup, fastest
 from bench.timing import Contender, race
 from vpet_fast import encoders
 from vpet_fast.config import Trial
+from vpet_fast.data import find_images, load_image
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders import Encoder, create_encoder
 from vpet_fast.engine import InferenceModel, TrainingData, infer, stack, stack_depth
@@ -41,10 +43,11 @@ class Bench:
     runtime: Runtime
     search: str
     rounds: int
+    pretrained: bool = False
 
     @property
     def weights(self) -> str:
-        return self.backbone if "@" in self.backbone else f"{self.backbone}@random"
+        return self.backbone if self.pretrained or "@" in self.backbone else f"{self.backbone}@random"
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -195,16 +198,29 @@ class Bench:
         return race(sides, runtime, self.rounds)
 
     def infer(
-        self, peft: str, fp32: bool = True, count: int | None = None, compiled: bool = True
+        self,
+        peft: str,
+        fp32: bool = True,
+        count: int | None = None,
+        compiled: bool = True,
+        engines: bool = False,
+        photos: Path | None = None,
     ) -> dict[str, Any]:
-        """Images a second. Ours reads uint8 from the host and returns features and logits to it."""
+        """Images a second. Ours reads uint8 from the host and returns features and logits to it.
+
+        With `engines`, a CPU also races OpenVINO and ONNX Runtime. `photos` is a folder of images.
+        """
         gpu, tuner, rng = self.runtime.gpu, TUNERS[peft], torch.Generator().manual_seed(0)
         model = self.plain(Trial(peft, 0)).eval()
         for name, layer in list(model.named_modules()):
             if hasattr(layer, "merge"):
                 layer.merge()
                 model.set_submodule(name, layer.get_base_layer())
-        pixels = self.pixels(count or (8192 if gpu else 56))
+        pixels = self.pixels(count or (8192 if gpu else 64 * max(1, 224 // self.image_size) ** 2))
+        if photos:
+            paths = list(find_images([photos]))
+            chosen = [paths[row] for row in np.random.default_rng(0).integers(len(paths), size=len(pixels))]
+            pixels = np.stack([load_image(path, pixels.shape[-1]) for path in chosen])
 
         def peer_batch(setup: Setup) -> Contender:
             peer = Peer(model, setup, self.runtime)
@@ -221,18 +237,32 @@ class Bench:
         if fp32:
             others["fp32"] = peer_batch(FP32._replace(batch=batches[0]))
         params = tuner.init(self.encoder.backbone, tuner.rank or 0, rng)
-        ours = InferenceModel(
-            self.encoder, tuner, params | tuner.init_head(self.encoder.arch.width, self.classes, rng)
-        )
+        params |= tuner.init_head(self.encoder.arch.width, self.classes, rng)
 
-        def stream(compiled: bool) -> Contender:
-            def call() -> None:
+        def stream(compiled: bool, int8: bool = True) -> Contender:
+            ours = InferenceModel(self.encoder, tuner, params, int8)
+
+            def call() -> np.ndarray:
                 with mock.patch.object(infer, "WORTH_COMPILING", 0 if compiled else math.inf):
-                    list(ours.stream(pixels))
+                    return np.concatenate([features for features, _ in ours.stream(pixels)])
 
             return Contender(call, len(pixels), warm_up=1)
 
         if fp32 and compiled and self.runtime.uses("compile"):
             others["ours_uncompiled"] = stream(False)
         contenders = {"ours": stream(compiled)} | others
-        return race(contenders, self.runtime, self.rounds, self.encoder.arch.flops, memory=fp32)
+        if engines and not gpu:
+            arch = self.encoder.arch
+            mean, std = np.array([arch.mean, arch.std], np.float32)[..., None, None]
+            x = (pixels / np.float32(255) - mean) / std
+            rivals = runtimes.contenders(model, x, self.runtime) | {"ours_floats": stream(False, int8=False)}
+            exact = torch.tensor(rivals["onnxruntime"].call())
+            for name in ("openvino", "openvino_int8", "onnxruntime_int8", "ours_floats", "ours"):
+                side = (contenders | rivals)[name]
+                side.details["cosine"] = round(
+                    torch.cosine_similarity(torch.tensor(side.call()), exact).mean().item(), 4
+                )
+            contenders |= rivals
+        return race(
+            contenders, self.runtime, self.rounds, self.encoder.arch.flops, memory=fp32 and not engines
+        )

@@ -1,17 +1,24 @@
 """A classifier from a few labelled images and many unlabelled ones, by V-PET."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from vpet_fast.errors import VPetError
 
 if TYPE_CHECKING:
     from vpet_fast.api import sweep
+    from vpet_fast.embedding import embed
     from vpet_fast.paper.commands import analyze, benchmark
     from vpet_fast.runs.classifier import load
 
 __version__ = "0.4.0"
-__all__ = ["VPetError", "analyze", "benchmark", "load", "sweep"]
+__all__ = ["VPetError", "analyze", "benchmark", "embed", "load", "sweep"]
+
+# By default, PyTorch's threads spin for milliseconds while they wait for each other. If another program takes
+# a core, training is then five times slower. OpenMP reads this when PyTorch is first imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 # Imported on first use, since PyTorch takes seconds to load.
 _FUNCTIONS = {

@@ -1,11 +1,15 @@
 """Whether FAISS can be used on a device, and how an index gets there."""
 
+import importlib
+import os
 import sys
 from typing import Any
 
 import torch
 
 from vpet_kernels import dispatch
+
+_OPENBLAS_CORES = {"AVX2": "Haswell", "AVX512": "SkylakeX"}
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -21,9 +25,20 @@ def usable(device: torch.device) -> bool:
     """True if FAISS runs on `device` itself. Ask before importing it; if not, use PyTorch there."""
     if not dispatch.allows("faiss") or obstacle(device):
         return False
-    import faiss
-
+    faiss = sys.modules.get("faiss") or _import()
     return device.type == "cpu" or faiss.get_num_gpus() > 0
+
+
+def _import() -> Any:
+    """FAISS's own OpenBLAS does not recognise recent CPUs, and runs at half speed unless it is told."""
+    core = _OPENBLAS_CORES.get(torch.backends.cpu.get_cpu_capability())
+    if not core or "OPENBLAS_CORETYPE" in os.environ:
+        return importlib.import_module("faiss")
+    os.environ["OPENBLAS_CORETYPE"] = core
+    try:
+        return importlib.import_module("faiss")
+    finally:
+        del os.environ["OPENBLAS_CORETYPE"]
 
 
 def place(index: Any, device: torch.device) -> Any:

@@ -11,7 +11,7 @@ from vpet_kernels import dispatch
 
 # Scores grow with the square of the tokens. Beyond this many, a CPU's backward pass makes them again.
 KEPT_SCORES = 2**27
-CACHED_SCORES = 3 * 2**18  # the most that one thread works on at a time
+CACHED_SCORES = 3 * 2**18  # for each thread, at a time; a lone thread takes two shares, in fewer calls
 
 
 def _groups(images: int, heads: int, tokens: int) -> list[tuple[slice, slice]]:
@@ -21,7 +21,7 @@ def _groups(images: int, heads: int, tokens: int) -> list[tuple[slice, slice]]:
         size = math.ceil(count / math.ceil(count / max(1, most)))
         return [slice(start, start + size) for start in range(0, count, size)]
 
-    fit = CACHED_SCORES * torch.get_num_threads() // tokens**2
+    fit = CACHED_SCORES * max(2, torch.get_num_threads()) // tokens**2
     return list(itertools.product(parts(images, fit), parts(heads, fit // images)))
 
 

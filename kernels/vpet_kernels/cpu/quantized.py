@@ -50,7 +50,7 @@ class StandardInput(_Quantized):
 
 
 class AnyInput(_Quantized):
-    """A layer that finds a scale for each row of its input. It gives float32, and overwrites its input.
+    """A layer that finds a scale for each row of its input. It gives float32, and may overwrite its input.
 
     After a GELU, hardly a value is negative, so nearly all the codes go to the positive ones.
     """
@@ -62,9 +62,10 @@ class AnyInput(_Quantized):
 
     def forward(self, x: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
         assert activation == "none"
-        x, levels = x.float(), 255 - self.zero_code
         # Positive floats are ordered as their bits are, and integers compare faster.
-        largest = (x if self.after_gelu else x.abs()).view(torch.int32).amax(-1, keepdim=True).view(x.dtype)
+        bits = (x if self.after_gelu else x.abs()).view(torch.int32 if x.itemsize == 4 else torch.int16)
+        x, largest = x.float(), bits.amax(-1, keepdim=True).view(x.dtype).float()
+        levels = 255 - self.zero_code
         largest.clamp_(min=-_GELU_LEAST * levels / _GELU_ZERO if self.after_gelu else 1e-30)
         codes = _low_bytes(torch.addcmul(self.zero, x, torch.div(levels, largest), out=x))
         y = self.codes.multiply(codes, 1 / levels, self.zero_code, torch.float32)
