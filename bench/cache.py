@@ -65,7 +65,8 @@ def million(count: int, additions: int) -> None:
                 times.append((opened - started, time.perf_counter() - started))
             opening, whole = np.min(times, 0)
             click.echo(
-                f"{total:,} images in {len(table.segments()):,} segments: {opening:.2f} s to open, {whole:.2f} s with a pass"
+                f"{total:,} images in {len(table.segments()):,} segments: "
+                f"{opening:.2f} s to open, {whole:.2f} s with a pass"
             )
 
 
@@ -182,7 +183,8 @@ def feeding(count: int, cores: int, decode: float, device: float, training: floa
     decoding, working = count / cores / decode, training + 2 * count / device
     click.echo(
         f"Model: {seconds:.1f} s. Decoding takes {decoding:.1f} s and the device {working:.1f} s, "
-        f"so it is busy for {working / seconds:.0%} of the time, against {working / (working + decoding):.0%} by turns."
+        f"so it is busy for {working / seconds:.0%} of the time, "
+        f"against {working / (working + decoding):.0%} by turns."
     )
 
 

@@ -216,7 +216,7 @@ class Bench:
             if hasattr(layer, "merge"):
                 layer.merge()
                 model.set_submodule(name, layer.get_base_layer())
-        pixels = self.pixels(count or (8192 if gpu else 64 * max(1, 224 // self.image_size) ** 2))
+        pixels = self.pixels(count or (8192 if gpu else 16 * math.ceil(4e10 / self.encoder.arch.flops)))
         if photos:
             paths = list(find_images([photos]))
             chosen = [paths[row] for row in np.random.default_rng(0).integers(len(paths), size=len(pixels))]

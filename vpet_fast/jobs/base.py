@@ -59,8 +59,11 @@ class Job:
         """Its entry if it is cached, with the arrays whose names have these prefixes."""
         return context.cache.read(self.kind, self.digest, *prefixes)
 
-    def share_left(self, context: "JobContext") -> float:
-        """The share of its work that is still to do, given that it is not cached whole."""
+    def share_left(self, context: "JobContext", planned: dict[str, Any] | None = None) -> float:
+        """The share of its work that is still to do, given that it is not cached whole.
+
+        In a plan, jobs note in `planned` what they will have done for those that come after them.
+        """
         return 1.0
 
     @classmethod

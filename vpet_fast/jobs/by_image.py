@@ -61,8 +61,15 @@ class ByImage(Job):
         """[N] bool: the images that have no result yet. A file without content never gets one."""
         return ~self.table(context).locate(self.images.hashes).found & (self.images.hashes != NO_CONTENT)
 
-    def share_left(self, context: JobContext) -> float:
-        return float(self.lacking(context).mean())
+    def share_left(self, context: JobContext, planned: dict[str, Any] | None = None) -> float:
+        marks = self.images.hashes.astype("S8").view(np.uint64)[
+            self.lacking(context)
+        ]  # enough for an estimate
+        if planned is not None:
+            before = planned.get(self._table_key, marks[:0])
+            marks = marks[~np.isin(marks, before)]
+            planned[self._table_key] = np.concatenate([before, marks])
+        return len(marks) / self.count
 
     def peek(self, context: JobContext, *prefixes: str) -> CacheEntry | None:
         places, empty = self.table(context).locate(self.images.hashes), self.images.hashes == NO_CONTENT

@@ -113,10 +113,11 @@ class Scheduler:
         known: set[str] = set()
         found: set[str] = set()
         stages: list[dict[str, Any]] = []
+        planned: dict[str, Any] = {}
         needed, optional = 0.0, dict[str, float]()
         for title, jobs, _ in procedure(self.context.peek):
             left = {
-                job: job.share_left(self.context)
+                job: job.share_left(self.context, planned)
                 for wave in self._missing(jobs, known, found)
                 for job in wave
             }
