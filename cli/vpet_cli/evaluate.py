@@ -72,6 +72,6 @@ def _coverage(scores: dict[str, Any]) -> str:
     rows = [
         (f"{row['confidence']:.2f}", f"{row['images']:,}", _share(row["kept"]), _share(row["accuracy"]))
         for row in scores["coverage"]
-        if row["images"]
+        if 0 < row["kept"] < 100 or not row["confidence"]
     ]
     return table(("Confidence from", "Images", "Kept %", "Accuracy %"), rows)

@@ -47,7 +47,7 @@ def duration(seconds: float) -> str:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.0f} MB"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{max(count / 1e6, 1):.0f} MB"
 
 
 def plan_table(plan: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vpet_fast.runs import metrics
 
-THRESHOLDS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # of confidence
+THRESHOLDS = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # of confidence
 CALIBRATION_BINS = 10
 
 
