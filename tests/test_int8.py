@@ -40,7 +40,10 @@ def test_the_rotation_alone_changes_no_feature(backbone, monkeypatch):
     monkeypatch.setattr(IntegerViT, "replaced", lambda self, state: self)
     exact = Runtime.on("cpu", "fp32")
     torch.testing.assert_close(
-        features(IntegerViT(backbone, exact)), features(FusedViT(backbone, exact)), atol=1e-4, rtol=0
+        features(IntegerViT(backbone, exact, TUNERS["linear"])),
+        features(FusedViT(backbone, exact)),
+        atol=1e-4,
+        rtol=0,
     )
     assert not torch.allclose(integer.rotation(32), torch.eye(32), atol=0.3)
 
@@ -76,6 +79,21 @@ def test_a_layer_follows_any_rows_scale(rows, width, power, after_gelu):
         (found - F.linear(x.double(), weight.double(), bias.double())).abs()
         <= 0.04 * width**0.5 * scale + 1e-6
     ).all()
+
+
+@needs_vnni
+@pytest.mark.parametrize("activation", [F.gelu, encoders.ACTIVATIONS["quick_gelu"]])
+def test_an_mlp_clips_no_row_that_its_first_call_did_not_foresee(activation):
+    rng = torch.Generator().manual_seed(0)
+    up, down, x = (torch.randn(shape, generator=rng) for shape in ((96, 32), (32, 96), (50, 32)))
+    first, second = quantized.StandardInput(up, torch.float32), quantized.AnyInput(down, after_gelu=True)
+    first.mlp(x / 4, None, activation, second, None)
+    x[::2] /= 4
+    found, expected = (
+        first.mlp(x, None, activation, second, None),
+        activation(x.double() @ up.double().T) @ down.double().T,
+    )
+    assert ((found - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
 
 
 @needs_vnni

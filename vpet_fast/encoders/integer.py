@@ -2,8 +2,8 @@
 
 A few channels of a ViT's residual stream are far larger than the rest, which would get few codes. So the
 stream is turned by a fixed random rotation that is folded into the weights, as in QuaRot (arXiv 2404.00456).
-Normalised tokens are then close to standard Gaussians, whatever the image. That needs no calibration data,
-and an image's features depend on no other image.
+Normalised tokens are then close to standard Gaussians, whatever the image. That needs none of the user's
+images for calibration, so an image's features depend on no other image.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vpet_fast.devices import Runtime
 from vpet_fast.encoders.architecture import ACTIVATIONS, Backbone, Weights
@@ -61,12 +62,23 @@ def rotated(block: Block) -> Weights:
     return weights
 
 
+def _textures(size: int, count: int) -> Tensor:
+    """uint8 [count, 3, size, size]: seeded noise with detail at every scale, as photographs have."""
+    rng = torch.Generator().manual_seed(0)
+    octaves = (torch.randn(count, 3, side, side, generator=rng) for side in (2, 4, 8, 16, 32, 64))
+    total = torch.stack([F.interpolate(octave, size, mode="bilinear") for octave in octaves]).sum(0)
+    return (128 + 30 * total).clamp(0, 255).byte()
+
+
 class IntegerViT(FusedViT):
     """Runs a backbone that has no tuner's hooks in it. The stream is float32, and attention is in floats."""
 
-    def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
+    def __init__(self, backbone: Backbone, runtime: Runtime, tuner: "Tuner") -> None:
+        """`tuner` is one without hooks."""
         self.turn = rotation(backbone.arch.width)
         super().__init__(backbone, runtime)
+        with torch.no_grad():  # the first images set the step of each MLP's codes, so they are always these
+            self.features(_textures(self.arch.image_size, 1 + 400 // self.arch.tokens)[None], tuner, {})
 
     def _put_block(self, i: int, state: Weights) -> None:
         weights = rotated(Block(self.arch, state, {}))

@@ -32,7 +32,9 @@ class InferenceModel:
         self.tuner, self.runtime = tuner, encoder.runtime
         self.encoder, self.hooks = encoder, tuner if merged is None else _PLAIN
         if int8 and merged is not None and encoder.arch.fused and self.runtime.quantizes:
-            self.encoder = IntegerViT(Backbone(encoder.arch, encoder.backbone.state | merged), self.runtime)
+            self.encoder = IntegerViT(
+                Backbone(encoder.arch, encoder.backbone.state | merged), self.runtime, _PLAIN
+            )
         elif merged is not None:
             self.encoder = encoder.replaced(merged)
         # timm's modules take trainables by swapping their own weights, which threads cannot share.

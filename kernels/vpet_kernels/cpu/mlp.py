@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vpet_kernels.cpu.quantized import AnyInput, StandardInput
 from vpet_kernels.cpu.rounding import Activation, round_compiled
 from vpet_kernels.linear import Linear
 
@@ -19,6 +20,8 @@ class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, first: Linear, activation: Activation, second: Linear) -> Tensor:
         assert first.packed and second.packed
+        if isinstance(first.packed, StandardInput) and isinstance(second.packed, AnyInput):
+            return first.packed.mlp(x, first.bias, activation, second.packed, second.bias)
         if activation is F.gelu and not x.requires_grad:
             return second.packed.forward(first.packed.forward(x, first.bias, "gelu"), second.bias)
         hidden = first.packed.forward(x, first.bias)

@@ -52,8 +52,12 @@ class IntegerWeight:
         dtype: torch.dtype,
         bias: Tensor | None = None,
         activation: str = "none",
+        into: tuple[float, int] = (1.0, 0),
     ) -> Tensor:
-        """activation(scale (codes - zero) weight^T + bias), for uint8 codes. It is "none" or "gelu"."""
+        """activation(scale (codes - zero) weight^T + bias), for uint8 codes. That is "none" or "gelu".
+
+        If `dtype` is uint8, the result is codes too, with the scale and zero `into`, clipped at 0 and 255.
+        """
         return torch.ops.onednn.qlinear_pointwise.default(
             qx=codes,
             x_scale=scale,
@@ -62,9 +66,9 @@ class IntegerWeight:
             w_scale=self.steps,
             w_zero_point=self.offsets,
             bias=bias,
-            output_scale=1.0,
-            output_zero_point=0,
-            output_dtype=dtype,
+            output_scale=into[0],
+            output_zero_point=into[1],
+            output_dtype=None if dtype == torch.uint8 else dtype,
             post_op_name=activation,
             post_op_args=[],
             post_op_algorithm="none" if activation == "gelu" else "",

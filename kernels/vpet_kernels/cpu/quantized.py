@@ -4,16 +4,23 @@ Weights have a scale for each output. Inputs become bytes without a cast from fl
 above 2^23 a float32 is a whole number, and its low byte is that number less 2^23.
 """
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vpet_kernels import dispatch
 from vpet_kernels.cpu.packed import IntegerWeight, Packed
+from vpet_kernels.cpu.rounding import Activation
 
 _WHOLE = 2.0**23
 _PER_DEVIATION = 30.0  # codes to one standard deviation of a Gaussian input, so it is clipped at 4.2
 _GELU_ZERO = 16  # the code of 0, which leaves room for the few negative values
 _GELU_LEAST = -0.171
+_FITTING, _HEADROOM = 0.9, 1.2  # bytes span this quantile of the first rows' largest values, times this
+_COARSEST = 10 / 240  # beyond this step, the many small values would lose too much
+_HIDDEN_VALUES = 2**20  # floats at once, which stay in cache
 
 
 def is_supported() -> bool:
@@ -42,11 +49,48 @@ class StandardInput(_Quantized):
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         super().__init__(weight)
         self.dtype, self.zero = dtype, torch.full(weight.shape[1:], _WHOLE + 128)
+        self.step = 0.0  # of the codes of an MLP's hidden layer
 
-    def forward(self, x: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    def _encode(self, x: Tensor) -> tuple[Tensor, float, int]:
         dispatch.used().add("cpu-int8")
         codes = _low_bytes(torch.add(self.zero, x, alpha=_PER_DEVIATION).clamp_(_WHOLE, _WHOLE + 255))
-        return self.codes.multiply(codes, 1 / _PER_DEVIATION, 128, self.dtype, bias, activation)
+        return codes, 1 / _PER_DEVIATION, 128
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+        return self.codes.multiply(*self._encode(x), self.dtype, bias, activation)
+
+    def mlp(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        activation: Activation,
+        second: "AnyInput",
+        last_bias: Tensor | None,
+    ) -> Tensor:
+        """second(activation(self(x))) for [M, D] inputs.
+
+        oneDNN writes a GELU's output straight to bytes of one step, which the first call chooses. A row that
+        overflows them is done again with a scale of its own, so a poor choice costs time but clips nothing.
+        """
+
+        def by_row_scales(x: Tensor) -> Tensor:
+            parts = x.split(max(1, _HIDDEN_VALUES // len(self.codes.steps)))
+            hidden = (
+                self.forward(p, bias, "gelu") if activation is F.gelu else activation(self(p, bias))
+                for p in parts
+            )
+            return torch.cat([second.forward(part, last_bias) for part in hidden])
+
+        if activation is F.gelu and not self.step:
+            largest = self.forward(x, bias, "gelu").amax(1).quantile(_FITTING).item()
+            self.step = max(_HEADROOM * largest, 1.0) / 240
+        if not 0 < self.step < _COARSEST:
+            return by_row_scales(x)
+        into = self.step, math.ceil(-_GELU_LEAST / self.step)
+        hidden = self.codes.multiply(*self._encode(x), torch.uint8, bias, "gelu", into)
+        y = second.codes.multiply(hidden, *into, torch.float32, last_bias)
+        rows = (hidden.amax(1) == 255).nonzero()[:, 0]
+        return y.index_copy_(0, rows, by_row_scales(x[rows])) if len(rows) else y
 
 
 class AnyInput(_Quantized):
