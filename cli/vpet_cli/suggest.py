@@ -15,7 +15,7 @@ comparing = options.several(
     click.option("--image-size", type=int, metavar="N", help="Pixels a side.  [default: the preset's]"),
     click.option("--seed", default=0, metavar="N", help="Draws the random images.  [default: 0]"),
     options.reading,
-    click.option("--device", metavar="NAME", help="Such as cpu or cuda:1.  [default: a GPU, or the CPU]"),
+    click.option("--devices", metavar="A,B", help="Such as cuda:0,cuda:2.  [default: every GPU, or the CPU]"),
     options.cache,
 )
 

@@ -1,5 +1,6 @@
 """Embeds a pool on a thread of its own, so that labelling need not wait for all of it."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -80,11 +81,12 @@ class BackgroundEmbedding:
 
     def _run(self) -> None:
         try:
-            embedder, every = self._make_embedder(), np.arange(len(self.seen))
-            if len(every) > FIRST_IMAGES:
-                first = np.union1d(every[:FIRST_IMAGES], self.urgent[:FIRST_IMAGES])
-                self._embed(embedder, first, until_snapshot=True)
-            self._embed(embedder, every)
+            with contextlib.closing(self._make_embedder()) as embedder:
+                every = np.arange(len(self.seen))
+                if len(every) > FIRST_IMAGES:
+                    first = np.union1d(every[:FIRST_IMAGES], self.urgent[:FIRST_IMAGES])
+                    self._embed(embedder, first, until_snapshot=True)
+                self._embed(embedder, every)
         except Exception as error:
             self.error = str(error) if isinstance(error, VPetError) else repr(error)
             self._on_note(f"Stopped reading the images: {self.error}")

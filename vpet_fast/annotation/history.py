@@ -60,7 +60,10 @@ class History:
     def merge(self, found: Entries) -> Change:
         """Takes in the rows `found` in the file, and returns those of our changes that they lack."""
         count, base = self._nearest(found)
+        # A row that we wrote at some later time is no edit, and gives way to any that we wrote after it.
+        own = {row for change, ours in self.steps[count:] if ours for row in change.items()}
         edits = {path: found.get(path) for path in base | found if base.get(path) != found.get(path)}
+        edits = dict(row for row in edits.items() if row not in own)
         later = [
             Step({path: entry for path, entry in change.items() if path not in edits}, True)
             for change, ours in self.steps[count:]

@@ -27,7 +27,7 @@ from vpet_fast.data.splits import TEST, TRAIN
 from vpet_fast.data.tables import escape_bytes, path_cell
 from vpet_fast.data.thumbnails import thumbnail
 from vpet_fast.data.walk import absolute, is_image
-from vpet_fast.devices import Runtime
+from vpet_fast.devices.selection import default_devices
 from vpet_fast.embedding import Embedder
 from vpet_fast.errors import VPetError
 from vpet_fast.recipes import resolve
@@ -66,7 +66,7 @@ class Session:
         label_column: str | None = None,
         value_range: str | None = None,
         cache: str | Path | None = None,
-        device: str | None = None,
+        devices: str | None = None,
         on_note: Callable[[str], None] = lambda note: None,
     ) -> None:
         check_seed(seed)
@@ -79,15 +79,16 @@ class Session:
         self.labels = _open_labels(root, path, self._columns, seed, split_names(classes))
         self.pool = self.labels.pool
         self._options: dict[str, object] = {
-            "preset": preset or (None if Runtime.on(device).gpu else PRESET),
+            "preset": preset or (PRESET if "cpu" in (devices or default_devices()) else None),
             "backbones": backbones,
             "image-size": image_size,
             "value-range": value_range,
+            "devices": devices,
             "cache": cache and absolute(cache),
         }
         self.embedding = BackgroundEmbedding(
             self.pool,
-            lambda: Embedder(settings, cache, device),
+            lambda: Embedder(settings, cache, devices),
             Path(cache or default_cache()),
             parse_value_range(value_range),
             on_note,

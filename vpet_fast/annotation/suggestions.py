@@ -1,5 +1,6 @@
 """`suggest`: the images to label next."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,7 +39,7 @@ def suggest(
     label_column: str | None = None,
     value_range: str | Iterable[float] | None = None,
     cache: str | Path | None = None,
-    device: str | None = None,
+    devices: str | Sequence[str] | None = None,
     force: bool = False,
     progress: bool = True,
     on_note: Callable[[str], None] = lambda note: None,
@@ -58,7 +59,7 @@ def suggest(
         label_column: the column that holds the labels, likewise.
         value_range: the sample values that become black and white in images of more than 8 bits.
         cache: the cache folder; by default $VPET_CACHE or ~/.cache/vpet-fast.
-        device: such as "cpu" or "cuda:1"; by default the first GPU, or else the CPU.
+        devices: such as "cuda:0,cuda:2" or "cpu"; by default every GPU, or else the CPU.
         force: whether to replace an existing `out`, unless it holds labels of this data set.
         progress: whether to show a progress bar.
         on_note: a function that is called with each remark on the data set.
@@ -87,10 +88,10 @@ def suggest(
         from vpet_fast.recipes import resolve
 
         settings = resolve(default=PRESET, preset=preset, backbones=backbones, image_size=image_size)
-        embedder = Embedder(settings, cache, device, progress)
-        rows = np.union1d(free[: images_needed(len(labelled) + count)], labelled).astype(int)
-        images = pool.open(rows, cache, value_range)
-        paths = _pick(images, np.isin(rows, labelled), count, embedder, on_note)
+        with contextlib.closing(Embedder(settings, cache, devices, progress)) as embedder:
+            rows = np.union1d(free[: images_needed(len(labelled) + count)], labelled).astype(int)
+            images = pool.open(rows, cache, value_range)
+            paths = _pick(images, np.isin(rows, labelled), count, embedder, on_note)
     if len(paths) < count:
         on_note(f"There are only {len(paths):,} images to list.")
     if out:

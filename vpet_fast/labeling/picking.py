@@ -10,7 +10,7 @@ from torch import Tensor
 from vpet_fast.labeling.similarity import SAMPLE, kernel
 
 PICKS = SAMPLE // 8  # from one sample, before the next takes its turn
-RARITY = 0.75  # an image counts as its density to minus this power, so that small clusters get a label too
+RARITY = 0.5  # an image counts as its density to minus this power, so that small clusters get a label too
 _BAND = 256  # rows of the kernel in the processor's cache at once
 
 

@@ -1,6 +1,7 @@
 """The web server of `vpet-fast label`. It answers only its own page, on this machine, with the token."""
 
 import logging
+import re
 import secrets
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from vpet_fast.annotation.session import Session
 
 LOOPBACK = "127.0.0.1"
-HOSTS = (LOOPBACK, "localhost", "[::1]")  # with any port, since an SSH tunnel may have another
+HOSTS = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # An SSH tunnel may have any port.
 SIDES = {"small": 320, "large": 1280, "full": 4096}
 MAX_REQUEST_BYTES = 2**20
 HEADERS = {
@@ -62,7 +63,7 @@ def create_app(session: "Session", token: str) -> Flask:
 
     @app.before_request
     def guard() -> None:
-        if request.host.removesuffix(f":{request.host.rpartition(':')[2]}") not in HOSTS:
+        if not HOSTS.fullmatch(request.host):
             abort(403, "Open this page as localhost or 127.0.0.1.")
         # Another site may link to the page, as a notebook's terminal does, but may not load anything from it.
         own = request.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
