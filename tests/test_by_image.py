@@ -5,6 +5,7 @@ import resource
 import shutil
 import threading
 import time
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -111,6 +112,19 @@ def test_added_moved_and_copied_images_cost_only_themselves(embed, photos, work,
     assert work() == (3, 3)
     np.testing.assert_array_equal(again[3:-3], first[::-2])
     np.testing.assert_array_equal(again[:3], again[-3:])
+
+
+def test_a_large_list_is_not_held_in_memory_by_a_pass(tiny_dino, tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "ROWS", 8)
+    arrays = np.random.default_rng(0).integers(0, 256, (400, 4, 4, 3), np.uint8)
+    embedder = Embedder(recipes.resolve(backbones=[tiny_dino], image_size=64), tmp_path)
+    embedder(Images.from_arrays(arrays[:8], "x"))
+    tracemalloc.start()
+    try:
+        embedder(Images.from_arrays(arrays, "x"))
+        assert tracemalloc.get_traced_memory()[1] < 400 * 3 * 64**2 / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_killed_pass_loses_one_segment_and_gives_the_same_bits(embed, photos, work, monkeypatch, tmp_path):

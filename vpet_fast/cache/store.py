@@ -7,6 +7,7 @@ a lock. Listing loads neither HDF5 nor NumPy.
 """
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -29,6 +30,7 @@ EVICTABLE = (("pixels",), ("features", "outputs"))
 DEFAULT_GB = 50.0
 IN_USE_SECONDS = 3600  # an entry that was used more recently may be a running sweep's, and is not evicted
 RESERVE_BYTES = 2 * 10**9  # of the disk, which optional pixels leave free
+_TABLES = 64  # whose index stays in memory
 _KEY = re.compile("[0-9a-f]{32}(/[0-9a-f]{32})?")
 
 
@@ -59,16 +61,16 @@ class Cache:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
         self._verified: set[Hashable] = set()
-        self._tables: dict[tuple[str, str], Table] = {}
+        self.table = functools.lru_cache(_TABLES)(self._table)
 
     def path(self, kind: str, key: str) -> Path:
         return self.root / "entries" / kind / f"{key}.h5"
 
-    def table(self, kind: str, key: str) -> "Table":
+    def _table(self, kind: str, key: str) -> "Table":
         """The results by image that are stored under this key."""
         from vpet_fast.cache.segments import Table
 
-        return self._tables.setdefault((kind, key), Table(self, kind, key))
+        return Table(self, kind, key)
 
     def open(self, kind: str, key: str) -> BinaryIO | None:
         """An entry's file, or None if there is none."""
@@ -111,7 +113,7 @@ class Cache:
             with atomic.scratch_in(self.root / "entries" / kind) as scratch:
                 with contextlib.closing(EntryWriter(scratch)) as writer:
                     yield writer
-                    writer.finish(durable=kind != "pixels")  # checksums catch what a power cut does
+                    writer.finish(durable="/" not in key)  # checksums catch a segment that a power cut harms
                 with contextlib.suppress(FileNotFoundError):  # tidied away, as if it were pruned at once
                     path.parent.mkdir(exist_ok=True)
                     scratch.replace(path) if replace else _publish(scratch, path)

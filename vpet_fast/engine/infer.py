@@ -1,5 +1,6 @@
 """Features and logits of one trained model, a batch at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -43,9 +44,10 @@ class InferenceModel:
         self.params = {name: p[None].to(self.runtime.device) for name, p in needed.items()}
         arch = encoder.arch
         if self.runtime.gpu:
-            self.batch = max(1, GPU_TOKENS // (arch.tokens if arch.fused else (arch.image_size // 16) ** 2))
+            batch = GPU_TOKENS / (arch.tokens if arch.fused else (arch.image_size // 16) ** 2)
         else:
-            self.batch = max(1, CPU_VALUES // arch.peak_values)
+            batch = CPU_VALUES / arch.peak_values
+        self.batch = 2 ** max(0, round(math.log2(batch)))  # which divides a segment of the cache
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, compiled: bool = False) -> tuple[Tensor, Tensor | None]:

@@ -1,5 +1,6 @@
 """Jobs whose results are cached by image, so that any list of images costs only those that are new."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -100,8 +101,8 @@ class ByImage(Job):
 
     @property
     def block(self) -> int:
-        """The most images in a chunk."""
-        return max(1, min(segments.ROWS, segments.BYTES // (3 * self.size**2)))
+        """The most images in a chunk. It is a power of two, like a batch."""
+        return min(segments.ROWS, 2 ** int(math.log2(segments.BYTES / (3 * self.size**2))))
 
     def chunks(self, wanted: np.ndarray) -> list[np.ndarray]:
         """The rows of the `wanted` images in chunks, without copies.

@@ -9,8 +9,10 @@ from vpet_fast.cache.hdf5 import CacheEntry
 from vpet_fast.devices import Runtime, heap
 from vpet_fast.diagnostics.guard import guarded
 from vpet_fast.encoders import BackboneRef, Encoder, create_encoder
+from vpet_fast.engine import InferenceModel
 from vpet_fast.errors import VPetError
 from vpet_fast.jobs.base import Job
+from vpet_fast.tuners import TUNERS
 from vpet_kernels import dispatch
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -26,6 +28,9 @@ class JobContext:
         self.report = report or (lambda key, share: None)
         self.computed: set[str] = set()
         self.encoder = functools.lru_cache(2)(self._encoder)
+        self.frozen = functools.lru_cache(2)(
+            lambda encoder, int8: InferenceModel(encoder, TUNERS["linear"], {}, int8)
+        )
         if not Runtime.on(device).gpu:
             heap.keep_freed_memory()
 

@@ -14,7 +14,6 @@ from vpet_fast.jobs.base import Job
 from vpet_fast.jobs.by_image import ByImage, Chunk, Layout
 from vpet_fast.jobs.context import JobContext
 from vpet_fast.jobs.pixels import Pixels
-from vpet_fast.tuners import TUNERS
 from vpet_kernels import dispatch
 
 MODELS = 4  # on the device at once
@@ -115,4 +114,4 @@ class Features(Pass):
 
     def load(self, context: JobContext) -> InferenceModel:
         encoder = context.encoder(self.backbone, self.precision, self.engine)
-        return InferenceModel(encoder, TUNERS["linear"], {}, self.int8)
+        return context.frozen(encoder, self.int8 and encoder.runtime.quantizes)
