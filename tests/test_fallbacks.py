@@ -200,7 +200,7 @@ def test_plain_has_its_own_entries_and_cached_ones_keep_their_paths(sweep, plain
     monkeypatch.setitem(sys.modules, "faiss", None)
     monkeypatch.setattr("vpet_kernels.cpu.packed._product", mock.Mock(side_effect=AssertionError))
     second = sweep(tmp_path, engine="plain", out=tmp_path / "second")
-    assert second["jobs"]["cached"] == len(list(tmp_path.glob("cache/entries/pixels/*")))
+    assert second["jobs"]["cached"] == len(list(tmp_path.glob("cache/entries/pixels/*/*")))
     assert second["paths"] == plain["paths"] == []
     again = sweep(tmp_path)
     assert (again["jobs"]["computed"], again["paths"]) == (0, fast["paths"])

@@ -40,7 +40,9 @@ def features(rows, width, classes, seed=0):
         (lambda: features(3000, 16, 3).numpy(), 3),  # more than FAISS's 256 points a cluster
     ],
 )
-def test_inertia_is_within_one_percent_of_scikit_learn(make, k, engine):
+@pytest.mark.parametrize("rough_work", [0, kmeans._ROUGH_WORK])
+def test_inertia_is_within_one_percent_of_scikit_learn(make, k, engine, rough_work, monkeypatch):
+    monkeypatch.setattr(kmeans, "_ROUGH_WORK", rough_work)
     x = make()
     ours = np.mean([inertia(x, cluster(x, k, seed)) for seed in range(5)])
     theirs = np.mean([KMeans(k, n_init=1, random_state=seed).fit(x).inertia_ for seed in range(5)])

@@ -10,11 +10,13 @@ from torch import Tensor
 from vpet_fast.devices import faiss_index
 from vpet_fast.errors import VPetError
 from vpet_kernels import dispatch, noise
+from vpet_kernels.cpu.packed import in_integers
 
 _CENTRES_A_PASS, _POOL_A_CENTRE = 32, 8
 _ITERATIONS = 300
+_ROUGH_WORK = 10**9  # rows x width x clusters, from which a CPU with bf16 takes most iterations in that
 
-# [N, D] points and the [k] rows to start from -> the inertia and [N] labels
+# [N, D] points and the [k, D] centres to start from -> the inertia and [N] labels
 Lloyd = Callable[[Tensor, Tensor], tuple[float, Tensor]]
 
 
@@ -39,11 +41,36 @@ def cluster(features: Tensor, k: int, seed: int) -> Tensor:
         lloyd, device = _with_faiss(width, features.device, tolerance), torch.device("cpu")  # it reads NumPy
     else:
         lloyd, device = partial(_with_torch, tolerance=tolerance), features.device
+    rough = (
+        work >= _ROUGH_WORK and features.is_cpu and dispatch.allows("onednn") and in_integers(torch.bfloat16)
+    )
     labels = []
     for points, options in zip(features, starts.to(device), strict=True):
         x = _standardise(points).to(device)
-        labels.append(min((lloyd(x, start) for start in options), key=lambda result: result[0])[1])
+        centres = (_approach(x, x[start], tolerance) if rough else x[start] for start in options)
+        labels.append(min((lloyd(x, start) for start in centres), key=lambda result: result[0])[1])
     return torch.stack(labels).to(features.device)
+
+
+def _approach(x: Tensor, centres: Tensor, tolerance: float) -> Tensor:
+    """The centres after Lloyd's iterations with bf16 products, which leave the exact ones little to do."""
+    low, sums, labels = x.bfloat16(), torch.zeros_like(centres), None
+    total, inertia = x.square().sum().item(), math.inf
+    for _ in range(_ITERATIONS):
+        # 2 + x.c - |c|^2 / 2 is positive, so its bits have its order, and the low ones can hold the index.
+        scores = torch.add(2 - centres.square().sum(1) / 2, low @ centres.bfloat16().T)
+        marked = scores.view(torch.int32).bitwise_and_(-(mask := 2 ** len(centres).bit_length()))
+        before, labels = labels, marked.add_(torch.arange(len(centres), dtype=torch.int32)).amax(1) % mask
+        moved = slice(None) if before is None else (labels != before).nonzero()[:, 0]
+        sums.index_add_(0, labels[moved], x[moved])
+        if before is not None:
+            sums.index_add_(0, before[moved], x[moved], alpha=-1)
+        sizes = labels.bincount(minlength=len(centres))[:, None]
+        centres = torch.where(sizes > 0, sums / sizes, centres)
+        last, inertia = inertia, total - (sums * centres).sum().item()
+        if inertia >= last * (1 - tolerance):
+            break
+    return centres
 
 
 def _with_faiss(width: int, device: torch.device, tolerance: float) -> Lloyd:
@@ -56,7 +83,7 @@ def _with_faiss(width: int, device: torch.device, tolerance: float) -> Lloyd:
         x, lloyd = points.numpy(), faiss.Clustering(width, len(start))
         lloyd.niter, lloyd.early_stop_threshold = _ITERATIONS, tolerance
         lloyd.min_points_per_centroid, lloyd.max_points_per_centroid = 1, len(x)  # no warning, no subsample
-        faiss.copy_array_to_vector(x[start.numpy()].ravel(), lloyd.centroids)
+        faiss.copy_array_to_vector(start.numpy().ravel(), lloyd.centroids)
         lloyd.train(x, index)  # leaves the final centres, and no others, in the index
         distances, nearest = index.search(x, 1)
         return distances.sum(), torch.from_numpy(nearest[:, 0])
@@ -66,7 +93,7 @@ def _with_faiss(width: int, device: torch.device, tolerance: float) -> Lloyd:
 
 def _with_torch(x: Tensor, start: Tensor, tolerance: float) -> tuple[float, Tensor]:
     """Lloyd's iterations in plain PyTorch. An empty cluster keeps its centre."""
-    centres, norms, inertia = x[start], x.square().sum(1), math.inf
+    centres, norms, inertia = start, x.square().sum(1), math.inf
     for _ in range(_ITERATIONS):
         distances, labels = torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).min(1)
         before, inertia = inertia, (distances + norms).clamp_(min=0).sum(dtype=torch.float64).item()
