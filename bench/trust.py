@@ -78,9 +78,9 @@ def _confidence(outcome: SweepResult, scheduler: Scheduler) -> Row:
     bounds = (metrics.interval(int(random.choice(right, LABELS).sum()), LABELS) for _ in range(INTERVALS))
     return {
         "accuracy, %": 100 * right.mean(),
-        "teachers' agreement, %": 100 * agreeing.mean(),
+        "agreement, %": 100 * agreeing.mean(),
         "ECE without a temperature": error(every, 1.0),
-        "ECE, teachers": error(every, calibration.temperature(pool, agreeing)),
+        "ECE, agreement": error(every, calibration.temperature(pool, agreeing)),
         f"ECE, {LABELS} labels": statistics.mean(
             with_labels(random.choice(tested, LABELS, replace=False)) for _ in range(FITS)
         ),

@@ -106,9 +106,7 @@ def test_the_temperature_changes_no_label_and_reaches_every_export(run, tmp_path
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_without_test_labels_confidence_is_the_teachers_agreement_and_strays_are_listed(
-    photos, options, tmp_path
-):
+def test_without_test_labels_confidence_follows_agreement_and_strays_are_listed(photos, options, tmp_path):
     data = shutil.copytree(photos, tmp_path / "data", ignore=shutil.ignore_patterns("test"))
     for i, pixels in enumerate(foreign(12)):
         Image.fromarray(pixels).save(data / f"unlabeled/leaf{i}.png")
@@ -118,18 +116,32 @@ def test_without_test_labels_confidence_is_the_teachers_agreement_and_strays_are
     page = (run.folder / "report.html").read_text("utf-8")
     assert page.partition('id="strays"')[2].partition("<h2>")[0].count('<figure title="unlabeled/leaf') == 10
 
-    classifier, files = (
-        vpet_fast.load(run.folder),
-        [f for f in data.glob("unlabeled/**/*.png") if f.stem != "broken"],
+    halves = trust.second_opinions(run.outcome)
+    assert [np.bincount(job.labels.values).tolist() for job in halves] == [[2, 2, 2], [1, 1, 1]]
+    names = np.array(halves[0].teachers[0].inputs.pixels.images.names)
+    assert sorted(name for job in halves for name in names[job.rows.values]) == sorted(
+        map(str, data.glob("labeled/*/*"))
     )
-    shares = classifier.outputs(files)[1]
+    new = np.char.find(names, "unlabeled") >= 0
+    votes = np.array([run.context.read(job, "label").arrays["label"][new] for job in halves])
+    classifier = vpet_fast.load(run.folder)
+    shares = classifier.outputs(names[new].tolist())[1]
+    assert classifier.calibration == "agreement"
+    assert shares.max(1).mean() == pytest.approx(
+        ((votes == shares.argmax(1)).mean(0).sum() + 1) / 224, abs=1e-3
+    )
+
+
+def test_with_one_label_a_class_the_teachers_votes_set_the_confidence(photos, options, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data", ignore=shutil.ignore_patterns("test"))
+    run = sweep(data, tmp_path / "run", shots=1, **options)
+    labeled = set(run.outcome.builder.data.labeled.names)
+    files = [file for file in data.glob("*/*/*.png") if str(file) not in labeled]
+    shares = vpet_fast.load(run.folder).outputs(files)[1]
     pixels = torch.tensor(np.stack([np.asarray(Image.open(file)) for file in files])).permute(0, 3, 1, 2)
-    votes = [
-        each.model.model(run.context)(pixels)[1].argmax(1) for each in run.outcome.pseudo_labels.teachers
-    ]
-    agreement = (np.array(votes) == shares.argmax(1)).mean()
-    assert classifier.calibration == "teachers" and agreement < 0.99
-    assert shares.max(1).mean() == pytest.approx(agreement, abs=0.01)
+    teachers = [each.model.model(run.context) for each in run.outcome.pseudo_labels.teachers]
+    agreeing = (np.array([teacher(pixels)[1].argmax(1) for teacher in teachers]) == shares.argmax(1)).mean(0)
+    assert shares.max(1).mean() == pytest.approx((agreeing.sum() + 1) / (len(files) + 2), abs=1e-3)
 
 
 @pytest.mark.parametrize("method", ["v-pet", "labeled-only", "fixmatch"])

@@ -67,7 +67,7 @@ class Classifier:
     Attributes:
         classes: its labels.
         image_size: the side that images are resized to.
-        calibration: what its confidence was fitted to: "test-labels", "teachers" or "none".
+        calibration: what its confidence was fitted to: "test-labels", "agreement" or "none".
     """
 
     def __init__(self, stored: StoredModel, runtime: Runtime) -> None:

@@ -1,23 +1,24 @@
 """What a sweep finds out about its final model: its temperature, familiar images and strays."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vpet_fast.data.splits import rank_in_class
 from vpet_fast.encoders import Backbone
-from vpet_fast.jobs import JobContext, ModelOutputs
+from vpet_fast.jobs import JobContext, Labels, ModelOutputs, PseudoLabels, RefinedLabels
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.recipes import stages as recipe
 from vpet_fast.recipes.builder import JobBuilder
 from vpet_fast.recipes.stages import SweepResult
-from vpet_fast.runs import calibration, familiarity, metrics
+from vpet_fast.runs import calibration, familiarity
 from vpet_fast.runs.pseudo_labels import readable_rows
 from vpet_fast.tuners import TUNERS
 
 SAMPLE = 4096  # training images that the final model is summarised on, or SAMPLE_PER_CLASS if that is more
 SAMPLE_PER_CLASS = 10
-LEAST_TEST_LABELS = 10  # fewer say less about the accuracy than the teachers do
+LEAST_TEST_LABELS = 10  # fewer say less about the accuracy than agreement does
 UNCALIBRATED = ("paper", "released")  # these presets reproduce the paper
 LISTED_STRAYS = 1000
 
@@ -33,7 +34,8 @@ def stages(builder: JobBuilder, lookup: ResultLookup) -> Stages[SweepResult]:
     """A whole sweep, and then the outputs that this module and the report read."""
     outcome = yield from recipe.stages(builder, lookup)
     compared = (outcome.final.winner, outcome.models["labeled-only"])
-    yield Stage("Summary", [sample(outcome).outputs, *(builder.outputs(m, "validation") for m in compared)])
+    jobs = [sample(outcome).outputs, *(builder.outputs(model, "validation") for model in compared)]
+    yield Stage("Summary", [*jobs, *(second_opinions(outcome) if _evidence(outcome) == "agreement" else ())])
     return outcome
 
 
@@ -55,29 +57,63 @@ def sample(outcome: SweepResult) -> Sample:
     return Sample(rows, builder.outputs(outcome.final.winner, "pool", True).on(data.pool.take(rows)))
 
 
+def _evidence(outcome: SweepResult) -> str:
+    builder, peft = outcome.builder, outcome.final.winner.trial.peft
+    if builder.settings.preset in UNCALIBRATED or not calibration.can_fold(TUNERS[peft]):
+        return "none"
+    if builder.data.test is not None and len(builder.data.test) >= LEAST_TEST_LABELS:
+        return "test-labels"
+    return "none" if outcome.pseudo_labels is None else "agreement"
+
+
 def calibrate(outcome: SweepResult, context: JobContext) -> dict[str, Any]:
-    """The final model's "temperature", and the "kind" of evidence for it: test-labels, teachers or none."""
-    builder, final, truth = outcome.builder, outcome.final.winner, outcome.builder.data.test_labels
-    allowed = builder.settings.preset not in UNCALIBRATED and calibration.can_fold(TUNERS[final.trial.peft])
-    if allowed and truth is not None and len(truth) >= LEAST_TEST_LABELS:
-        kind, logits = "test-labels", outcome.test_outputs(final).logits(context)
-        right = metrics.choices(logits).label == truth
-    elif allowed and outcome.pseudo_labels is not None:
-        kind, (logits, right) = "teachers", agreement(outcome, context)
-    else:
-        return {"kind": "none", "temperature": 1.0}
-    return {"kind": kind, "temperature": calibration.temperature(logits, right)}
+    """The final model's "temperature", and the "kind" of evidence for it: test-labels, agreement or none."""
+    kind, temperature = _evidence(outcome), 1.0
+    if kind == "test-labels":
+        logits = outcome.test_outputs(outcome.final.winner).logits(context)
+        temperature = calibration.temperature(logits, logits.argmax(1) == outcome.builder.data.test_labels)
+    elif kind == "agreement":
+        temperature = calibration.temperature(*agreement(outcome, context))
+    return {"kind": kind, "temperature": temperature}
+
+
+def second_opinions(outcome: SweepResult) -> list[RefinedLabels]:
+    """Jobs that label the sample again on the teachers' features, each from half of every class's labels.
+
+    The teachers' own votes tell less: they are much weaker than the final model, and they share the luck of
+    one draw of labels. There are no such jobs if the recipe refines nothing, or most classes have one label.
+    """
+    targets, data, rows = outcome.pseudo_labels, outcome.builder.data, sample(outcome).rows
+    known = np.isin(data.labeled_rows, rows)
+    places, labels = np.searchsorted(rows, data.labeled_rows[known]), data.labels[known]
+    lone = np.bincount(labels) == 1
+    if not isinstance(targets, RefinedLabels) or lone.mean() > 0.5:
+        return []
+    teachers = tuple(teacher.on(data.pool.take(rows)) for teacher in targets.teachers)
+    blind = replace(
+        targets,
+        teachers=teachers,
+        plain=PseudoLabels(targets.rule, teachers),
+        values=replace(targets.values, teacher_weight=0.0),
+    )
+    halves = (lone[labels] | (rank_in_class(labels) % 2 == half) for half in (0, 1))
+    return [replace(blind, rows=Labels(places[half]), labels=Labels(labels[half])) for half in halves]
 
 
 def agreement(outcome: SweepResult, context: JobContext) -> tuple[np.ndarray, np.ndarray]:
-    """The final model's [N, C] logits of unlabelled images, and the [N] share of teachers that agree."""
+    """The final model's [N, C] logits of unlabelled images, and the [N] share of other opinions that agree.
+
+    Those are the `second_opinions`, or else the teachers' votes.
+    """
     assert outcome.pseudo_labels is not None
     builder, (rows, outputs) = outcome.builder, sample(outcome)
-    new = ~np.isin(rows, builder.data.labeled_rows)
+    places = builder.readable_pool_rows(rows)
+    votes = [context.read(job, "label").arrays["label"] for job in second_opinions(outcome)] or [
+        teacher.rows(context, "logits")[places].argmax(1) for teacher in outcome.pseudo_labels.teachers
+    ]
+    logits, new = outputs.logits(context), ~np.isin(rows, builder.data.labeled_rows)
     new |= not new.any()
-    logits, places = outputs.logits(context)[new], builder.readable_pool_rows(rows[new])
-    votes = [teacher.rows(context, "logits")[places].argmax(1) for teacher in outcome.pseudo_labels.teachers]
-    return logits, (np.array(votes) == logits.argmax(1)).mean(0)
+    return logits[new], (np.array(votes) == logits.argmax(1)).mean(0)[new]
 
 
 def familiar(outcome: SweepResult, context: JobContext, backbone: Backbone) -> familiarity.Familiar:

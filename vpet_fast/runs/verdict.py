@@ -13,8 +13,9 @@ WORTH_KEEPING = 95, 20  # the accuracy and the share of the images, in percent, 
 CHECK_IMAGES = 50
 CONFIDENCE = {
     "test-labels": "Confidence is calibrated on the test labels.",
-    "teachers": (
-        "Confidence is scaled to the teachers' agreement. That is rough, since they can be wrong together."
+    "agreement": (
+        "Confidence is only roughly calibrated, on how often independent guesses agree. They can be wrong "
+        "together, so it may be far too high."
     ),
     "none": "Confidence is not calibrated, so do not read it as a probability.",
 }
