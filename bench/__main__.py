@@ -200,11 +200,12 @@ def shapes(bench: Bench, only: str) -> Results:
 
 @command
 @click.option("--images", default=200, show_default=True)
-def commands(bench: Bench, images: int) -> Results:
+@click.option("--pretrained", is_flag=True, help="Real weights, and so the int8 export too.")
+def commands(bench: Bench, images: int, pretrained: bool) -> Results:
     """Every command as a whole process, beside a plain script or its imports alone."""
     from bench.commands import measure
 
-    return measure(bench.weights, bench.image_size, images, bench.rounds)
+    return measure(replace(bench, pretrained=pretrained).weights, bench.image_size, images, bench.rounds)
 
 
 @command

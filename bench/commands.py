@@ -1,10 +1,12 @@
 """Each command as a whole process, beside a plain script that does the same or the floor under it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,27 @@ with open("plain.csv", "w") as file, torch.inference_mode():
         pixels = torch.stack([transform(PIL.Image.open(path).convert("RGB")) for path in some])
         csv.writer(file).writerows(zip(some, *(x.tolist() for x in model(pixels).softmax(1).max(1))))
 """
+_EVALUATE = f"""{_PREDICT.format("photos/*/*", 16)}
+from sklearn.metrics import classification_report
+rows = list(csv.reader(open("plain.csv")))
+print(classification_report([row[0].split("/")[1] for row in rows], [row[2] for row in rows]))
+"""
+_EMBED = f"""{_TIMM}
+import glob, numpy, PIL.Image
+transform, paths = timm.data.create_transform(**config), glob.glob("photos/*/*")
+dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+model.to(dtype).reset_classifier(0)
+for block in model.blocks:
+    block.attn.fused_attn = False
+with torch.inference_mode():
+    images = ([transform(PIL.Image.open(p).convert("RGB")) for p in paths[i : i + 16]] for i in range(0, len(paths), 16))
+    features = torch.cat([model(torch.stack(some).to(dtype)) for some in images]).float().numpy()
+numpy.savez("plain.npz", features=features)
+"""
+_SUGGEST = f"""{_EMBED}
+from sklearn.cluster import KMeans
+print(KMeans(20).fit_transform(features).argmin(0))
+"""
 _SINGLY = """
 import glob, vpet_fast
 list(map(vpet_fast.load("run").predict, glob.glob("photos/*/[1-4]?.*")))
@@ -34,6 +57,12 @@ list(map(vpet_fast.load("run").predict, glob.glob("photos/*/[1-4]?.*")))
 _ONNX = f"""{_TIMM}
 pixels = torch.zeros(2, *config["input_size"])
 torch.onnx.export(model, (pixels,), "plain.onnx", dynamic_shapes=[{{0: "batch"}}])
+"""
+_INT8 = f"""{_ONNX}
+import onnx, onnxruntime.quantization
+model = onnx.load("plain.onnx")
+del model.graph.value_info[:]
+onnxruntime.quantization.quantize_dynamic(model, "plain-int8.onnx")
 """
 _COPY = "import safetensors.torch as s; s.save_file(s.load_file('run/model.safetensors'), 'plain')"
 _DECODE = """
@@ -45,7 +74,7 @@ _TABLE = """
 import pyarrow.csv, pyarrow.parquet
 pyarrow.csv.write_csv(pyarrow.parquet.ParquetFile("run/pseudo_labels.parquet").read(), "plain.csv")
 """
-_LIST = "import pathlib; [path.stat() for path in pathlib.Path('cache').glob('entries/*/*')]"
+_LIST = "import pathlib; [path.stat() for path in pathlib.Path('cache').glob('entries/**/*.h5')]"
 _IMPORT = "import timm"
 
 
@@ -64,8 +93,9 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
             return round(time.perf_counter() - start, 2)
 
         def case(title: str, command: str, plain: str, script: bool = False) -> tuple[str, dict[str, Any]]:
-            ours = ("-c", command) if script else ("-m", "vpet_cli", *command.split())
-            turns = zip(*((seconds(*ours), seconds("-c", plain)) for _ in range(rounds)), strict=True)
+            commands = (command.replace("NEW", uuid.uuid4().hex) for _ in range(rounds))  # for a cold cache
+            ours = (("-c", each) if script else ("-m", "vpet_cli", *each.split()) for each in commands)
+            turns = zip(*((seconds(*arguments), seconds("-c", plain)) for arguments in ours), strict=True)
             return title, dict(zip(("ours_seconds", "plain_seconds"), map(min, turns), strict=True))
 
         write_classes(folder / "photos", 2, images)
@@ -85,6 +115,16 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
         yield case("pseudo-labels", "pseudo-labels run --force", _TABLE)
         yield case("export timm", "export run --format timm --force", _COPY)
         yield case("export onnx", "export run --format onnx --force", _ONNX)
+        if "@random" not in backbone:  # whose int8 model would disagree, and be refused
+            yield case("export onnx-int8", "export run --format onnx-int8 --force", _INT8)
+        yield case(f"evaluate, {images:,} images", "evaluate run photos", _EVALUATE)
+        size = f"--image-size {image_size}"
+        embed = f"embed photos --backbone {backbone} {size} --out ours.npz --force"
+        yield case(f"embed, {images:,} images", f"{embed} --cache NEW", _EMBED)
+        yield case("embed, cached", embed, _IMPORT)
+        shutil.copytree(folder / "photos", folder / "flat/unlabeled")
+        suggest = f"suggest flat --count 20 --backbones {backbone} {size} --out NEW.csv"
+        yield case(f"suggest, {images:,} images", f"{suggest} --cache NEW", _SUGGEST)
         for title, ours, plain in (
             ("predict, 1 image", "photos/0/0.jpeg", "photos/0/0.jpeg"),
             (f"predict, {images:,} images", "photos", "photos/*/*"),
@@ -98,7 +138,7 @@ def measure(backbone: str, image_size: int, images: int, rounds: int) -> Iterato
 def _fill(cache: Cache) -> None:
     """Fills the cache up to ENTRIES with copies of its smallest entry."""
     entries = cache.listing()
-    smallest = min(entries, key=lambda entry: entry.bytes)
+    smallest = min((entry for entry in entries if "/" not in entry.key), key=lambda entry: entry.bytes)
     content = cache.path(smallest.kind, smallest.key).read_bytes()
     for number in range(ENTRIES - len(entries)):
         cache.path(smallest.kind, f"{number:032x}").write_bytes(content)
