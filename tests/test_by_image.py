@@ -1,8 +1,10 @@
 """The cache finds results by image: whoever asks, each image is decoded and run once."""
 
+import errno
 import os
 import resource
 import shutil
+import sys
 import threading
 import time
 import tracemalloc
@@ -15,14 +17,15 @@ import timm
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import vpet_fast
 from conftest import tinted, write_classes
 from finished_runs import command
 from vpet_fast import VPetError, recipes
-from vpet_fast.cache import Cache, segments
-from vpet_fast.data import Images, find_images, images, load_image
+from vpet_fast.cache import Cache, segments, store
+from vpet_fast.data import Images, decoders, find_images, images, load_image
+from vpet_fast.data.decoding import formats
 from vpet_fast.data.index import HASH, hash_bytes
 from vpet_fast.embedding import Embedder
 from vpet_fast.engine import InferenceModel, Trainer, loader
@@ -245,6 +248,96 @@ def test_helper_processes_decode_what_threads_would(photos, tmp_path, monkeypatc
     paths[20].write_text("changed")
     with pytest.raises(VPetError, match="has changed"):
         list(opened.read(24))
+
+
+def test_helpers_are_few_and_unharmed_by_what_python_prints_as_it_starts(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome', flush=True)")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path, tmp_path])
+    monkeypatch.setattr(decoders, "MOST", 1)
+    helpers, beyond = decoders.Decoders(), []
+    try:
+        assert [helpers(abs, -n) for n in range(4)] == [0, 1, 2, 3]
+        helper = helpers(os.getpid)
+        assert helper != os.getpid()
+        (thread := threading.Thread(target=lambda: beyond.append(helpers(os.getpid)))).start()
+        thread.join()
+        os.kill(helper, 9)
+        assert beyond == [helpers(os.getpid)] == [helpers(os.getpid)] == [os.getpid()]
+    finally:
+        helpers.close()
+
+
+@pytest.mark.parametrize("form", ["buffer", "gif", "tiff", "deep tiff"])
+def test_frames_that_share_one_object_each_get_their_own_row(embed, form, tmp_path):
+    arrays = np.random.default_rng(0).integers(0, 256, (3, 16, 16), np.uint8)
+    if form == "buffer":
+        buffer = np.empty_like(arrays[0])
+        frames = (np.positive(array, out=buffer) for array in arrays)
+    else:
+        arrays = arrays * np.uint16(257) if form == "deep tiff" else arrays
+        first, *others = map(Image.fromarray, arrays)
+        first.save(file := tmp_path / f"stack.{form[-4:]}", save_all=True, append_images=others)
+        frames = ImageSequence.Iterator(stack := Image.open(file))
+    np.testing.assert_allclose(embed(frames), embed(list(arrays)), atol=3e-3)
+    if form != "buffer":
+        stack.close()
+        for closed in ([stack], iter([stack])):
+            with pytest.raises(VPetError, match="closed"):
+                embed(closed)
+
+
+def test_a_bf16_tensor_is_read_as_floats(embed):
+    image = torch.rand(16, 16, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
+    np.testing.assert_array_equal(embed(image), embed(image.float()))
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.EIO, "Input/output error"), ImportError("no codec")])
+def test_a_passing_fault_is_not_cached_as_an_unreadable_image(embed, photos, monkeypatch, fault):
+    def failing(source):
+        raise fault
+
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "open_file", failing)
+        with pytest.raises(VPetError):
+            embed(photos / "labeled", value_range=(0, 255))
+    assert len(embed(photos / "labeled", value_range=(0, 255))) == 6
+
+
+def test_optional_pixels_leave_room_for_other_tasks_and_for_what_must_be_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "ROWS", 4)
+    monkeypatch.setattr(Cache, "free_bytes", lambda cache: store.RESERVE_BYTES + 8000)
+    context, pool = JobContext(Cache(tmp_path), "cpu"), Pixels(Images.placeholder(16, "x"), 16, keep=True)
+    parts = [part for task in Pixels.divide([pool], 4, context) for part in task]
+    assert [part.spare_bytes(context) for part in parts] == [2000] * 4
+    context.cache.make_room(3000, 3000)
+    assert pool.spare_bytes(context) == 5000
+    monkeypatch.setenv("VPET_CACHE_GB", "8e-6")
+    assert [part.spare_bytes(context) for part in parts] == pytest.approx([1000] * 4)
+
+
+def test_eviction_spares_the_pixels_that_a_plan_counts_on(photos, tmp_path, monkeypatch):
+    context = JobContext(cache := Cache(tmp_path / "cache"), "cpu")
+    context.read(pool := Pixels(Images.from_sources(find_images([photos]), tmp_path), 16))
+    for entry in cache.listing():
+        os.utime(cache.path(entry.kind, entry.key), (0, 0))
+    assert pool.share_left(context) == 0
+    monkeypatch.setenv("VPET_CACHE_GB", "0")
+    cache.make_room(1, 1)
+    assert pool.share_left(context) == 0
+
+
+def test_eviction_passes_over_what_it_may_not_remove(tmp_path, monkeypatch):
+    def unlink(path, missing_ok=False):
+        if path.stem == "a" * 32:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        os.unlink(path)  # noqa: PTH108
+
+    for name, days in zip("abc", (3, 2, 1), strict=True):
+        fill(Cache(tmp_path), "pixels", name, days)
+    monkeypatch.setenv("VPET_CACHE_GB", "0.0025")
+    monkeypatch.setattr(Path, "unlink", unlink)
+    Cache(tmp_path).make_room(1, 1)
+    assert [entry.key[0] for entry in Cache(tmp_path).listing()] == ["c", "a"]
 
 
 def fill(cache, kind, name, days):

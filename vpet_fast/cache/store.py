@@ -61,6 +61,7 @@ class Cache:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
         self._verified: set[Hashable] = set()
+        self.promised = 0.0  # bytes that this command must store, and optional pixels leave free
         self.table = functools.lru_cache(_TABLES)(self._table)
 
     def path(self, kind: str, key: str) -> Path:
@@ -189,9 +190,13 @@ class Cache:
         """The free space of the disk that the cache is, or would be, on."""
         return shutil.disk_usage(next(filter(os.path.exists, (self.root, *self.root.parents)))).free
 
-    def spare_bytes(self, taken: int) -> float:
-        """The room left for pixels that could be decoded again, in a table that has `taken` bytes."""
-        return max(0.0, min(self.limit / 2 - taken, self.free_bytes() - RESERVE_BYTES))
+    def spare_bytes(self, taken: float, share: float = 1.0) -> float:
+        """The room left for pixels that could be decoded again, of which `taken` bytes are stored.
+
+        A task that has a `share` of the images gets that share of the room, since the others write meanwhile.
+        """
+        free = self.free_bytes() - RESERVE_BYTES - self.promised
+        return max(0.0, min(share * self.limit / 2 - taken, share * free)) if share else 0.0
 
     def make_room(self, wanted: float, needed: float) -> None:
         """Evicts what is cheap to remake, so that `wanted` more bytes fit the limit and `needed` the disk.
@@ -200,15 +205,19 @@ class Cache:
         """
         entries, free, now = self.listing() if wanted else [], self.free_bytes(), time.time()
         total, kinds = sum(entry.bytes for entry in entries), sum(EVICTABLE, ())
-        spare = sum(e.bytes for e in entries if e.kind in kinds and now - e.used >= IN_USE_SECONDS)
-        if needed > free + spare:
+        spare = [e for e in entries if e.kind in kinds and now - e.used >= IN_USE_SECONDS]
+        if needed > (room := free + sum(entry.bytes for entry in spare)):
             raise VPetError(
                 f"this run stores {needed / 1e6:,.1f} MB in the cache {self.root}, whose disk has room for "
-                f"{(free + spare) / 1e6:,.1f} MB: make room (vpet-fast cache prune) or choose another --cache"
+                f"{room / 1e6:,.1f} MB: make room (vpet-fast cache prune) or choose another --cache"
             )
-        if spare and total > (keep := min(self.limit - wanted, total + free - needed)):
-            for kinds in EVICTABLE:
-                self.prune(kinds, IN_USE_SECONDS, keep)
+        self.promised = needed
+        keep = min(self.limit - wanted, total + free - needed)
+        for entry in (e for kinds in EVICTABLE for e in reversed(spare) if e.kind in kinds):
+            if total > keep and not self._is_foreign(entry):
+                with contextlib.suppress(VPetError):  # it may be another user's
+                    self.remove(entry.kind, entry.key)
+                    total -= entry.bytes
 
 
 def _publish(scratch: Path, path: Path) -> None:

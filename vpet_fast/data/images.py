@@ -1,6 +1,7 @@
 """An ordered collection of images, whatever holds them."""
 
 import contextlib
+import errno
 import hashlib
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -158,7 +159,8 @@ class Images:
     def read(self, size: int) -> Generator[np.ndarray | Unreadable, None, None]:
         """uint8 [3, size, size] for each image, in order, decoded on all cores."""
         load = partial(load_image, size=size, value_range=self.value_range)
-        if len(self) < MANY or cores() == 1 or isinstance(self.locations[0], np.ndarray | Image.Image):
+        held = (isinstance(location, np.ndarray | Image.Image) for location in self.locations)
+        if len(self) < MANY or cores() == 1 or any(held):
             yield from self.map(load, batch=min(1 + len(self) // 256, _PIECE))
             return
         with contextlib.closing(Decoders()) as decoders:
@@ -183,7 +185,7 @@ def as_source(image: Any) -> ImageSource:
     if isinstance(image, str | os.PathLike | bytes | Image.Image | np.ndarray):
         return image
     if type(image).__module__.partition(".")[0] in ("torch", "torchvision") and hasattr(image, "numpy"):
-        return image.numpy(force=True)
+        return (image.float() if str(image.dtype) == "torch.bfloat16" else image).numpy(force=True)
     raise VPetError(f"an image must be a path, bytes, a PIL image or an array, not {type(image).__name__}")
 
 
@@ -199,6 +201,10 @@ def _hash_in_memory(image: bytes | Image.Image | np.ndarray) -> bytes:
         return hash_bytes(image)
     if isinstance(image, np.ndarray):
         return hash_bytes(f"{image.dtype}{image.shape}".encode() + image.tobytes())
+    try:
+        pixels = image.tobytes()
+    except (OSError, ValueError) as error:  # it is closed, or its file is damaged
+        raise VPetError(f"cannot read a PIL image: {error}") from error
     shown = [image.info.get(name) for name in ("icc_profile", "transparency")]
     facts = (
         image.mode,
@@ -208,7 +214,7 @@ def _hash_in_memory(image: bytes | Image.Image | np.ndarray) -> bytes:
         sorted(image.getexif().items()),
         shown,
     )
-    return hash_bytes(repr(facts).encode() + image.tobytes())
+    return hash_bytes(repr(facts).encode() + pixels)
 
 
 def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location]:
@@ -245,7 +251,18 @@ def _apply(
     except OutOfMemory as error:  # no fault of the image, so it must not be cached as unreadable
         raise VPetError(f"{name} {error}; shrink the image or allow more memory") from None
     except ValueError as error:
+        if expected != NO_CONTENT and _is_passing(error.__cause__):
+            raise VPetError(f"{name} cannot be read just now ({error}); mend that and run again") from error
         return Unreadable(name, str(error))
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    """True for a fault of the system, which must not be cached under an image's content.
+
+    A damaged file can cause a seek to a place that cannot exist, and so the errors that are left out here.
+    """
+    harmless = None, errno.EINVAL, errno.EOVERFLOW
+    return isinstance(error, ImportError) or (isinstance(error, OSError) and error.errno not in harmless)
 
 
 def _source(name: str, location: Location, expected: bytes) -> ImageSource:

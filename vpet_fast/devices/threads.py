@@ -44,6 +44,9 @@ def _pool(threads: int, cores: int, process: int) -> ThreadPoolExecutor:
         started.wait()
 
     pool = ThreadPoolExecutor(threads, "vpet-fast")
-    list(pool.map(limit, range(threads)))
-    torch.set_num_threads(cores)  # the default of threads that start later
+    try:
+        list(pool.map(limit, range(threads)))
+    finally:
+        started.abort()  # after Ctrl-C, a thread that still waited would keep the process alive
+        torch.set_num_threads(cores)  # the default of threads that start later
     return pool

@@ -58,14 +58,20 @@ class ByImage(Job):
     def table(self, context: JobContext) -> Table:
         return context.cache.table(self.kind, self._table_key)
 
+    def locate(self, context: JobContext) -> Places:
+        """Where its images are. Their segments count as used, so that eviction spares them."""
+        places = self.table(context).locate(self.images.hashes)
+        for segment in places.used:
+            context.cache.touch(self.kind, segment.key)
+        return places
+
     def lacking(self, context: JobContext) -> np.ndarray:
         """[N] bool: the images that have no result yet. A file without content never gets one."""
-        return ~self.table(context).locate(self.images.hashes).found & (self.images.hashes != NO_CONTENT)
+        return ~self.locate(context).found & (self.images.hashes != NO_CONTENT)
 
     def share_left(self, context: JobContext, planned: dict[str, Any] | None = None) -> float:
-        marks = self.images.hashes.astype("S8").view(np.uint64)[
-            self.lacking(context)
-        ]  # enough for an estimate
+        # The start of a hash is enough for an estimate, and copies cost nothing.
+        marks = np.unique(self.images.hashes[self.lacking(context)].astype("S8").view(np.uint64))
         if planned is not None:
             before = planned.get(self._table_key, marks[:0])
             marks = marks[~np.isin(marks, before)]
@@ -73,10 +79,7 @@ class ByImage(Job):
         return len(marks) / self.count
 
     def peek(self, context: JobContext, *prefixes: str) -> CacheEntry | None:
-        places, empty = self.table(context).locate(self.images.hashes), self.images.hashes == NO_CONTENT
-        used = places.used
-        for segment in used:
-            context.cache.touch(self.kind, segment.key)
+        places, empty = self.locate(context), self.images.hashes == NO_CONTENT
         if not (places.found | empty).all():
             return None
         # These files share one hash, so each is asked for its own reason.
@@ -96,7 +99,7 @@ class ByImage(Job):
             for name, row in self.layout.items()
             if name.startswith(prefixes)
         }
-        paths = sorted({path for segment in used for path in segment.meta["paths"]})
+        paths = sorted({path for segment in places.used for path in segment.meta["paths"]})
         return CacheEntry({"skipped": sorted(reasons.items()), "paths": paths}, arrays)
 
     @property

@@ -81,9 +81,8 @@ def _run_together(jobs: Sequence[Pass], context: JobContext) -> None:
     )
     chunks = pixels.chunks(np.any(wanted, 0))
     models = [job.load(context) for job in jobs]
-    with contextlib.closing(
-        pixels.stream(context, chunks, pixels.spare_bytes(context) if pixels.keep else -1)
-    ) as stream:
+    room = pixels.spare_bytes(context) if pixels.keep else -1
+    with contextlib.closing(pixels.stream(context, chunks, room)) as stream:
         for done, chunk in enumerate(stream, 1):
             for job, model, own in zip(jobs, models, wanted, strict=True):
                 job._run_chunk(model, chunk, own, context)

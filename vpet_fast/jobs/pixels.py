@@ -29,6 +29,7 @@ class Pixels(ByImage):
     images: Images
     size: int
     keep: bool = False
+    share: float = 1.0  # of the images that it was cut from
 
     def _fields(self) -> dict[str, Any]:
         return {"images": self.images, "size": self.size}
@@ -38,7 +39,7 @@ class Pixels(ByImage):
         return {"inputs": ((3, self.size, self.size), np.uint8)}
 
     def on(self, images: Images) -> Self:
-        return replace(self, images=images)
+        return replace(self, images=images, share=min(1.0, self.share * len(images) / max(1, self.count)))
 
     @property
     def host_seconds(self) -> float:
@@ -46,8 +47,8 @@ class Pixels(ByImage):
 
     def spare_bytes(self, context: JobContext) -> float:
         """How much more of these pixels may be stored if no training needs them."""
-        taken = sum(segment.bytes for segment in self.table(context).locate(self.images.hashes).used)
-        return context.cache.spare_bytes(taken)
+        taken = sum(segment.bytes for segment in self.locate(context).used)
+        return context.cache.spare_bytes(taken, self.share)
 
     def run(self, context: JobContext) -> None:
         chunks = self.chunks(self.lacking(context))
@@ -83,7 +84,7 @@ class Pixels(ByImage):
     def _chunks(
         self, context: JobContext, chunks: Sequence[np.ndarray], room: float, stop: threading.Event
     ) -> Generator[Chunk, None, None]:
-        places = self.table(context).locate(self.images.hashes)
+        places = self.locate(context)
         found = places.found
         chunks = _interleaved(chunks, [found[rows].all() for rows in chunks])
         fresh = self.images.take([row for rows in chunks for row in rows[~found[rows]].tolist()])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from tqdm import tqdm
 
 from vpet_fast.cache.hdf5 import CacheEntry
+from vpet_fast.cache.store import RESERVE_BYTES
 from vpet_fast.jobs import Job, Pass, Pixels
 from vpet_fast.launch import Launcher
 
@@ -132,7 +133,9 @@ class Scheduler:
                     optional[pixels.digest] = min(
                         pixels.bytes * pixels.share_left(self.context), pixels.spare_bytes(self.context)
                     )
+        free = self.context.cache.free_bytes()
         spare = sum(size for key, size in optional.items() if key not in known)
+        spare = min(spare, max(0.0, free - RESERVE_BYTES - needed))
         self._planned = [stage["seconds"] for stage in stages]
         return {
             "device": self.launcher.runtime.description,
@@ -143,7 +146,7 @@ class Scheduler:
             "disk": {
                 "to_store": round(needed + spare),
                 "needed": round(needed),
-                "free": self.context.cache.free_bytes(),
+                "free": free,
             },
             "estimated_seconds": round(sum(stage["seconds"] for stage in stages), 1),
         }
