@@ -2,23 +2,32 @@
 
 import contextlib
 import json
+import re
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
+from urllib.request import ProxyHandler, build_opener
 
 import click
 import numpy as np
 
 from bench.scenarios import hidden_labels
+from vpet_cli.page import create_app
 from vpet_fast import recipes
+from vpet_fast.annotation.session import Session
 from vpet_fast.annotation.suggestions import suggest
 from vpet_fast.cache import Cache, default_cache
 from vpet_fast.config import Settings
-from vpet_fast.data import Dataset, open_dataset, write_csv
+from vpet_fast.data import Dataset, Images, open_dataset, write_csv
+from vpet_fast.embedding import Embedded
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import Scheduler
 from vpet_fast.recipes.stages import stages
@@ -91,6 +100,54 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
+class MadeUpFeatures:
+    """Stands in for two ViT-S backbones. An image named after the number n is near class n's centre."""
+
+    def __init__(self, classes: int) -> None:
+        self.rng = np.random.default_rng(0)
+        self.centres = self.rng.standard_normal((2, classes, 384), np.float32)
+
+    def __call__(self, images: Images) -> Embedded:
+        labels = np.array([int(Path(name).stem) for name in images.names]) % self.centres.shape[1]
+        noise = (2 * self.rng.standard_normal((len(labels), 384), np.float32) for _ in self.centres)
+        features = [(c[labels] + n).astype(np.float16) for c, n in zip(self.centres, noise, strict=True)]
+        return Embedded(features, np.arange(len(images)), [])
+
+    def cached(self, images: Images) -> np.ndarray:
+        return np.ones(len(images), bool)
+
+    def close(self) -> None:
+        """There is nothing to close."""
+
+
+def response_seconds(folder: Path, count: int, classes: int, labels: int) -> list[float]:
+    """For 10 batches, the time to save their labels and to answer with new guesses and suggestions.
+
+    The `folder` gets `count` images of `classes` classes, of which `labels` are labelled at the start.
+    """
+    (images := folder / "images").mkdir()
+    for number in range(count):
+        (images / f"{number}.pgm").write_bytes(b"P5 4 1 255 " + number.to_bytes(4))
+    write_csv(
+        images / "labels.csv", ["path", "label"], ([f"{n}.pgm", f"c{n % classes}"] for n in range(labels))
+    )
+    with mock.patch("vpet_fast.annotation.session.Embedder", return_value=MadeUpFeatures(classes)):
+        session = Session(images, cache=folder / "cache")
+        session.embedding.thread.join()
+    client, seconds = create_app(session, "t").test_client(), []
+    shown = client.get("/view/next?token=t").get_json()["images"]
+    for _ in range(10):
+        given = [
+            {"id": i["id"], "label": f"c{int(Path(i['path']).stem) % classes}", "seen": ""} for i in shown
+        ]
+        start = time.perf_counter()
+        assert client.post("/label?token=t", json={"images": given, "test": False}).status_code == 200
+        shown = client.get("/view/next?token=t").get_json()["images"]
+        seconds.append(time.perf_counter() - start)
+        assert all(image["guesses"] for image in shown)
+    return seconds
+
+
 @click.group()
 def main() -> None:
     """Measure `suggest` and `label`."""
@@ -109,6 +166,39 @@ def accuracy(**arguments: Any) -> None:
         click.echo(json.dumps(row), err=True)
         rows.append(row)
     click.echo(table(rows))
+
+
+@main.command()
+@click.option("--images", default=10_000, show_default=True)
+@click.option("--classes", default=100, show_default=True)
+@click.option("--labels", default=1000, show_default=True)
+def response(images: int, classes: int, labels: int) -> None:
+    """Time the page's answer to new labels, on made-up features."""
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = response_seconds(Path(folder), images, classes, labels)
+    click.echo(f"median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
+
+
+@main.command()
+@click.argument("folder")
+def start(folder: str) -> None:
+    """Time `vpet-fast label FOLDER` on an empty cache, until it has picked its first images."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = ["--cache", f"{scratch}/cache", "--labels", f"{scratch}/labels.csv", "--no-browser"]
+        begun, command = time.perf_counter(), [sys.executable, "-m", "vpet_cli", "label", folder, *options]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stdout
+                (address,) = re.findall(r"http\S+", process.stdout.readline())
+                opened, url = time.perf_counter() - begun, address.replace("/?", "/view/next?")
+                while not (view := json.load(build_opener(ProxyHandler({})).open(url)))["ready"]:
+                    assert not view["error"], view["error"]
+                    time.sleep(0.5)
+                picked = time.perf_counter() - begun
+            finally:
+                process.terminate()
+                process.communicate()
+    click.echo(f"page after {opened:.1f} s; picks after {picked:.1f} s, with {view['read']:,} images read")
 
 
 if __name__ == "__main__":
