@@ -172,6 +172,10 @@ def test_labels_from_folders_stay_and_the_command_trains_on_all(tmp_path, tiny_d
     else:
         with pytest.raises(VPetError, match="is 'cat' by its folder"):
             session.labels.rename("cat", "lynx")
+        with session.labels.file.path.open("a") as file:
+            file.write(f"{top}dog/0.png,eel,\n")
+        with pytest.raises(VPetError, match=r"'dog' by its folder but 'eel' in labels\.csv"):
+            session.command()
 
 
 @pytest.mark.parametrize("given", [("a", "b"), ("0", "1"), ("x", "y")])

@@ -91,7 +91,9 @@ def test_two_pages_and_a_spreadsheet_in_any_order_lose_no_label(path, seed):
 
 
 def test_other_rows_and_columns_stay_and_a_folders_split_is_kept(path):
-    path.write_text('note,Class,filename\n"a, b",007,0\nlost,cat,gone.png\n,dog,test/0.png\n\'=1,,1.png\n')
+    path.write_text(
+        'Pets,\nnote,Class,filename\n"a, b",007,0\nlost,cat,gone.png\n,dog,test/0.png\n\'=1,,1.png\n'
+    )
     path.chmod(0o640)
     file = opened(path)
     give(file, 1, "=cmd()")
@@ -99,7 +101,13 @@ def test_other_rows_and_columns_stay_and_a_folders_split_is_kept(path):
     file.update(lambda _: back)
     give(file, 3, "é", TEST)
     assert path.read_text("utf-8").splitlines() == [
-        *("note,Class,filename,split", '"a, b",007,0,', "lost,cat,gone.png,", ",dog,test/0.png,test"),
+        *(
+            "Pets,",
+            "note,Class,filename,split",
+            '"a, b",007,0,',
+            "lost,cat,gone.png,",
+            ",dog,test/0.png,test",
+        ),
         *("'=1,'=cmd(),1.png,", ",é,3.png,test"),
     ]
     assert path.stat().st_mode & 0o777 == 0o640 and opened(path).entries == file.entries

@@ -31,8 +31,11 @@ def sweep_command(
         raise VPetError(
             f"Only checked images have the class {some([*map(repr, unknown)])}: label one more of each."
         )
-    if dataset.is_dir() and not any(columns) and not _reads_alike(dataset, pool, labels):
-        columns = Columns(label=OWN_HEADER[1])  # Naming a column makes the table overrule the folders.
+    if dataset.is_dir() and (problem := _misreading(dataset, pool, labels, columns)):
+        # Naming a column makes the table overrule folders that are no classes.
+        columns = columns._replace(label=columns.label or OWN_HEADER[1])
+        if _misreading(dataset, pool, labels, columns):
+            raise VPetError(problem)
     if ((labels.parts == TRAIN) & (labels.labels == UNLABELED)).sum() < len(trained):
         options = options | {"method": "labeled-only"}
     named = {"dataset": dataset, "path-column": columns.path, "label-column": columns.label} | options
@@ -40,12 +43,15 @@ def sweep_command(
     return shlex.join(["vpet-fast", "sweep", *words])
 
 
-def _reads_alike(folder: Path, pool: Pool, labels: Labelled) -> bool:
-    """True if a sweep finds these `labels` in the `folder`, and does not take its subfolders for classes."""
+def _misreading(folder: Path, pool: Pool, labels: Labelled, columns: Columns) -> str | None:
+    """Why a sweep with these `columns` would not find the `labels` in the `folder`, or None if it would."""
     try:
-        entries = own.list_images(folder, Columns()).entries
-    except VPetError:
-        return False
-    names = class_names(folder, {entry.label for entry in entries if entry.label})
+        entries = own.list_images(folder, columns).entries
+        names = class_names(folder, {entry.label for entry in entries if entry.label})
+    except VPetError as error:
+        return str(error)
     found = {entry.path: names.get(entry.label or "", "") for entry in entries}
-    return all(found.get(entry.path, "") == labels.name(row) for row, entry in enumerate(pool.entries))
+    for row, entry in enumerate(pool.entries):
+        if found.get(entry.path, "") != labels.name(row):
+            return f"A sweep would label {entry.path} otherwise than this page; see vpet-fast inspect."
+    return None

@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,7 +18,7 @@ from vpet_fast.data.sources.label_tables import OWN_HEADER, Columns, read_label_
 from vpet_fast.data.sources.locating import ImageFinder
 from vpet_fast.data.sources.own import listed_in, paths_of
 from vpet_fast.data.splits import TEST, TRAIN, VALIDATION
-from vpet_fast.data.tables import path_cell, read_csv, write_rows
+from vpet_fast.data.tables import path_cell, read_csv, title_rows, write_rows
 from vpet_fast.errors import VPetError
 
 SPLIT_CELLS = {TRAIN: "", VALIDATION: "val", TEST: "test"}
@@ -52,6 +53,7 @@ class LabelFile:
         self._content: bytes | None = None  # of the file, when the fields below were true of it
         self._history, self._history_size = History([]), 0
         self._header = [columns.path or OWN_HEADER[0], columns.label or OWN_HEADER[1], OWN_HEADER[2]]
+        self._titles: list[list[str]] = []  # the rows above the header
         self._places = 0, 1, 2  # of the path, the label and the split
         self._rows: dict[str, list[list[str]]] = {}  # the cells of the rows that name each image
         self.entries: Entries = {}
@@ -133,6 +135,7 @@ class LabelFile:
             key = self.key(image)
             added = [] if table.split else [SPLIT_CELLS[entries[key].part]]
             rows.setdefault(key, []).append(cells + added)
+        self._titles = title_rows(self.path, header)
         self._header = header if table.split else [*header, OWN_HEADER[2]]
         path, label = (self._header.index(name or "") for name in table.used)
         self._places = path, label, self._header.index(table.split or OWN_HEADER[2])
@@ -150,7 +153,7 @@ class LabelFile:
             cells[path], cells[label], cells[split] = cells[path] or key, entry.label, SPLIT_CELLS[entry.part]
             rows[key] = [cells]
         with replacing(self._real) as scratch:
-            write_rows(scratch, self._header, (cells for group in rows.values() for cells in group))
+            write_rows(scratch, chain(self._titles, [self._header], *rows.values()))
             written = scratch.read_bytes()
             _sync(scratch)
             if _bytes(self._real) != content:

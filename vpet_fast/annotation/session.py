@@ -74,7 +74,7 @@ class Session:
         if (root := own_root(Path(dataset).absolute() if Path(dataset).exists() else dataset)) is None:
             raise VPetError(f"{dataset} is not a folder of your own images, or a table of them")
         path = absolute(labels) if labels else root if root.is_file() else root / LABELS
-        self._columns = Columns(path_column, label_column)
+        self._columns, self._on_note = Columns(path_column, label_column), on_note
         self._dataset = root if path == root / LABELS else path
         self.labels = _open_labels(root, path, self._columns, seed, split_names(classes))
         self.pool = self.labels.pool
@@ -103,6 +103,8 @@ class Session:
         """Stops embedding, and puts back any labels that another program has just dropped from the file."""
         self.embedding.stop()
         self.labels.now()
+        if restored := self.labels.file.restored:
+            self._on_note(f"Put back {restored:,} rows that an older copy of {self.labels.file.path} lacked.")
 
     def status(self, images: Iterable[int] = ()) -> dict[str, Any]:
         """The classes, the progress and the accuracy, with the present state of some `images`."""
@@ -153,8 +155,9 @@ class Session:
     def _views(self) -> Views:
         labels, last, embedding = self.labels.now(), self._last, self.embedding
         embedding.urgent = np.concatenate([labels.rows(TRAIN), labels.rows(TEST)])
-        if labels is not last.labels or embedding.snapshot is not last.snapshot:
-            self._last = Views(labels, embedding.snapshot, embedding.unreadable)
+        snapshot, unreadable = embedding.snapshot, embedding.unreadable
+        if labels is not last.labels or snapshot is not last.snapshot or unreadable != last.unreadable:
+            self._last = Views(labels, snapshot, unreadable)
         return self._last
 
     def _status(self, views: Views, images: Iterable[int]) -> dict[str, Any]:

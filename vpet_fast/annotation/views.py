@@ -26,7 +26,7 @@ class Views:
     """
 
     def __init__(self, labels: Labelled, snapshot: Snapshot | None, unreadable: frozenset[int]) -> None:
-        self.labels, self.snapshot = labels, snapshot
+        self.labels, self.snapshot, self.unreadable = labels, snapshot, unreadable
         self._free = labels.free()
         self._free[list(unreadable)] = False
         self._places = snapshot.places if snapshot else np.full(len(self._free), -1)

@@ -14,6 +14,7 @@ MAX_ROW_CHARACTERS = 1_000_000
 MAX_COLUMNS = 16_384  # This is as many as a spreadsheet has.
 MAX_BLANK_ROWS = 1_100_000  # A spreadsheet may save all of its 1,048,576 rows.
 HEADER_LINES = 20  # The header must be among the first lines.
+_DELIMITERS = ",;\t|"
 
 # A spreadsheet keeps a cell as text if it starts with an apostrophe. Cells that only look escaped
 # are escaped too, so that reading can undo it. A plain negative number is no formula.
@@ -34,17 +35,15 @@ def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterabl
     """
     try:
         with replacing(Path(os.path.realpath(path))) as scratch:
-            write_rows(scratch, header, rows)
+            write_rows(scratch, itertools.chain([header], rows))
     except OSError as error:
         raise VPetError(f"cannot write {path}: {error.strerror}") from error
 
 
-def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write what `write_csv` does for the same arguments, but straight into the file."""
+def write_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Write `rows` as `write_csv` does, but straight into the file at `path`."""
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_escape, header))
-        writer.writerows(map(_escape, row) for row in rows)
+        csv.writer(file).writerows(map(_escape, row) for row in rows)
 
 
 def path_cell(image: str, folder: Path) -> str:
@@ -102,9 +101,8 @@ def read_csv(
     """
     splittings = []
     for number, line in enumerate(itertools.islice(read_lines(path), HEADER_LINES), 1):
-        for delimiter in ",;\t| " if path.suffix.lower() == ".txt" else ",;\t|":
-            reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-            cells = [_unescape(cell.strip()) for cell in next(reader)]
+        for delimiter in f"{_DELIMITERS} " if path.suffix.lower() == ".txt" else _DELIMITERS:
+            cells = _cells(line, delimiter)
             if len(cells) > MAX_COLUMNS:
                 raise VPetError(f"{path}, line {number}: more than the limit of {MAX_COLUMNS:,} columns")
             if is_header(cells):
@@ -112,6 +110,21 @@ def read_csv(
             splittings.append((cells, number, delimiter))
     cells, number, delimiter = max(splittings, key=lambda it: sum(map(bool, it[0])), default=([], 0, ","))
     return cells, _rows(path, number, delimiter, len(cells))
+
+
+def title_rows(path: Path, header: list[str]) -> list[list[str]]:
+    """The rows above the `header` of the table at `path`, except Excel's note on the delimiter."""
+    titles: list[list[str]] = []
+    for line in itertools.islice(read_lines(path), HEADER_LINES):
+        if any(_cells(line, delimiter) == header for delimiter in _DELIMITERS):
+            break
+        titles += [_cells(line, ",")] * (not line.startswith("sep="))
+    return titles
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [_unescape(cell.strip()) for cell in next(reader)]
 
 
 def _rows(path: Path, start: int, delimiter: str, width: int) -> Iterator[tuple[int, list[str]]]:

@@ -6,14 +6,14 @@ const TOKEN = new URLSearchParams(location.search).get("token");
 const POLL_MS = 2000;
 const GLANCE_MS = 250; // Once an image has been the current one for this long, its guess stays as it was read.
 const DIGITS = [..."1234567890"];
-const VIEWS = {
-  next: { about: "The images that teach the most. New ones follow when these are done." },
-  check: { about: "Random images, without a guess. They become the test split, so label all that you can." },
-  labelled: { about: "The labelled images. Give one another class to correct it.", none: "Nothing is labelled here yet." },
-  certain: { about: "The safest guesses. Correct any wrong one, then confirm the rest at once." },
-  uncertain: { about: "Images on the border between two classes." },
-  wrong: { about: "Labels that the other labels speak against.", none: "No label looks wrong." },
-  similar: { about: "The nearest unlabelled images, for finding more of a rare class." },
+const ABOUT = {
+  next: "The images that teach the most. New ones follow when these are done.",
+  check: "Random images, without a guess. They become the test split, so label all that you can.",
+  labelled: "The labelled images. Give one another class to correct it.",
+  certain: "The safest guesses. Correct any wrong one, then confirm the rest at once.",
+  uncertain: "Images on the border between two classes.",
+  wrong: "Labels that the other labels speak against.",
+  similar: "The nearest unlabelled images, for finding more of a rare class.",
 };
 
 const $ = (id) => document.getElementById(id);
@@ -32,6 +32,7 @@ let unsaved = 0;
 let version = 0; // raised by every action, so that an answer from before it is dropped
 let queue = Promise.resolve(); // actions reach the server one by one, in order
 let restored = 0;
+let fault = null; // what polling last met, which is shown until it has passed
 const selected = new Set();
 const undoable = [];
 
@@ -101,11 +102,12 @@ async function refresh(newGuesses = false) {
 
 async function poll() {
   try {
-    if (!busy && !unsaved) await (shown.images.length || !inBatches() ? refresh() : load());
+    if (!busy && !unsaved) await (shown.images.length ? refresh() : load());
+    if (!busy && !unsaved && $("alert-text").textContent === fault) warn(null);
   } catch (error) {
-    warn(error.message);
+    warn((fault = error.message));
   }
-  setTimeout(poll, shown.images.length ? POLL_MS : POLL_MS / 4);
+  setTimeout(poll, status.ready || !status.reading ? POLL_MS : POLL_MS / 4);
 }
 
 // Sends an action after the earlier ones. `revert` takes it off the page if it fails; `then` follows the last one.
@@ -142,6 +144,7 @@ function act(path, body, options) {
 const inBatches = () => view.name === "next" || view.name === "check";
 const listsLabels = () => view.name === "labelled" || view.name === "wrong";
 const isOpen = (image) => !image.label && !image.skipped;
+const takesGuess = (image) => !image.label || view.name === "wrong";
 const confirmable = () => shown.images.filter((image) => isOpen(image) && image.guesses.length);
 
 function targets() {
@@ -399,22 +402,24 @@ function drawBar() {
   $("chosen").hidden = inBatches() || byImage;
   $("example").hidden = !byImage;
   if (byImage) $("example").src = address(`image/${view.image}/small`);
-  $("about").textContent = VIEWS[view.name].about;
+  $("about").textContent = ABOUT[view.name];
   $("paging").hidden = inBatches() || shown.total <= shown.page;
   $("range").textContent = `${number(view.start + 1)}–${number(view.start + shown.images.length)} of ${number(shown.total)}`;
-  $("empty").hidden = busy || shown.images.length > 0;
+  $("empty").hidden = !status.count || shown.images.length > 0;
   $("empty").textContent = whyEmpty();
 }
 
 function whyEmpty() {
-  if (view.name === "labelled") return VIEWS.labelled.none;
+  if (view.name === "labelled") return "Nothing is labelled here yet.";
   if (view.name !== "check" && !status.ready && status.reading) {
     return "Reading the first images. Meanwhile you can add classes, or label random images under Check accuracy.";
   }
   const taught = status.classes.filter((each) => each.labelled).length;
   if (view.name === "similar" && view.image === null && !taught) return "Label an image first.";
   if (!inBatches() && view.name !== "similar" && taught < 2) return "Guesses start once two classes have a label.";
-  return VIEWS[view.name].none ?? (inBatches() ? "Every image is labelled or skipped." : "There are no such images.");
+  if (view.name === "wrong") return "No label looks wrong.";
+  if (view.label && view.name.endsWith("certain")) return "No image is guessed to be of this class. More like a class may find some.";
+  return view.name === "similar" ? "There is no image to compare." : "Every image is labelled or skipped.";
 }
 
 function drawStage(classes) {
@@ -428,7 +433,7 @@ function drawStage(classes) {
   });
   $("picture").href = address(`image/${image.id}/full`);
   $("path").textContent = selected.size > 1 ? `${selected.size} images are selected` : image.path;
-  const guesses = image.guesses.filter((name) => name !== image.label && (!image.label || listsLabels()));
+  const guesses = takesGuess(image) ? image.guesses.filter((name) => name !== image.label) : [];
   const hint = classes.size ? "Press a class's key, or type a name." : "What is this? Type a name, and press Enter.";
   redraw($("guesses"), [image.label, image.test, guesses.map((name) => classes.get(name)), hint], () => [
     image.label && element("span", { className: "name" }, image.test ? "Checked as " : "Labelled ",
@@ -440,7 +445,7 @@ function drawStage(classes) {
   const open = confirmable().length;
   $("confirm-text").textContent = `Confirm all ${open}`;
   $("confirm-all").hidden = !open;
-  $("skip").hidden = Boolean(image.label);
+  $("skip-text").textContent = image.label ? "Keep" : "Skip";
   $("remove").hidden = !image.label;
   $("more").hidden = view.name === "check" || image.test; // Test images must not steer the training labels.
 }
@@ -523,7 +528,7 @@ function plainAction(event) {
   if (digit) return once(() => giveClass(digit.name));
   if (event.target.matches("button") && (key === "Enter" || key === " ")) return undefined;
   return {
-    Enter: once(() => confirm(shiftKey ? confirmable() : targets().filter((image) => !image.label || listsLabels()))),
+    Enter: once(() => confirm(shiftKey ? confirmable() : targets().filter(takesGuess))),
     " ": once(skip),
     Backspace: once(undo),
     Delete: once(removeLabels),
@@ -544,12 +549,11 @@ function plainAction(event) {
 }
 
 function keyAction(event) {
-  const typing = event.target === $("typed");
+  if (event.target === $("typed")) return typingAction(event); // On a Mac, Alt and a letter type an accent.
   if (event.altKey && !event.ctrlKey) {
     const button = document.querySelector(`[data-key="${event.code.replace(/^Key/, "")}"]`);
     return button ? () => button.click() : { ArrowUp: () => stepClass(-1), ArrowDown: () => stepClass(1) }[event.key];
   }
-  if (typing) return typingAction(event);
   if (event.ctrlKey || event.metaKey) {
     const selectAll = () => {
       shown.images.forEach((image, at) => (listsLabels() || isOpen(image)) && selected.add(at));
