@@ -58,6 +58,7 @@ class VPETClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
     student: str | None = None
     ensemble: str | None = None
     image_size: int | None = None
+    student_size: int | None = None
     warm_start: bool | None = None
     class_shares: Mapping[Any, float] | None = None
     seed: int | None = None

@@ -26,7 +26,17 @@ MIX_ROWS = 12  # with more classes, only the most and the least predicted are li
 )
 @click.option("--backbones", metavar="A,B", help="The teachers' backbones.  [default: dinov2,clip]")
 @click.option("--peft", metavar="A,B", help="The teachers' PEFT methods.  [default: the preset's]")
-@click.option("--student", metavar="BACKBONE:PEFT", help="[default: the first of each list]")
+@click.option(
+    "--student",
+    metavar="BACKBONE:PEFT",
+    help="The final model; one that is no teacher is distilled.  [default: the first of each list]",
+)
+@click.option(
+    "--student-size",
+    type=int,
+    metavar="N",
+    help="A distilled student's image size.  [default: that of its pretraining]",
+)
 @click.option("--ensemble", metavar="RULE", help="mean-labels, vote-softmax, mean-probs or mean-logits.")
 @click.option(
     "--warm-start/--cold-start", default=None, help="Start the last model from the labelled-only one, or not."

@@ -21,6 +21,7 @@ LIMITS = {
     "rank": (1, 256),
     "weight_decay": (0, 1000),
     "image_size": (16, 1024),
+    "student_size": (16, 1024),
     "seed": (0, 2**31 - 1),
     "max_validation": (1, 1_000_000_000),
     "rank_power": (1, 16),
@@ -74,6 +75,7 @@ class Trial:
     flip: bool = True
     max_steps: int | None = None
     memory: int | None = None  # the steps in which an SSL method builds up its statistics, if not its own
+    anneal: bool | None = None  # whether the learning rate falls all the way to 0
 
     @property
     def steps(self) -> int:
@@ -122,6 +124,7 @@ class Settings:
     student: str | None = None  # BACKBONE:PEFT; by default the first of each list
     ensemble: str
     image_size: int
+    student_size: int | None = None  # a distilled student's image size; by default that of its pretraining
     seed: int = 0
     teachers: Grid
     students: Grid
@@ -144,6 +147,10 @@ class Settings:
             names = getattr(self, name)
             require(0 < len(names) == len(set(names)), f"{name} needs one or more names, each once")
         require(self.student is None or ":" in self.student, "give the student as BACKBONE:PEFT")
+        require(
+            self.student_size is None or self.has_outside_student,
+            "student_size needs v-pet and a student whose backbone is no teacher's: use image_size",
+        )
         _check_numbers(self)
         shares = self.class_shares.values()
         require(all(0 < share < 1 for share in shares), "a class's share must be above 0 and under 1")
@@ -155,3 +162,9 @@ class Settings:
         choose("normalization", self.normalization, ("backbone", "imagenet"))
         choose("precision", self.precision, PRECISIONS)
         choose("engine", self.engine, ENGINES)
+
+    @property
+    def has_outside_student(self) -> bool:
+        """True if teachers label the pool for a student with another backbone than any of theirs."""
+        backbone = self.student.rpartition(":")[0] if self.student else self.backbones[0]
+        return self.method == "v-pet" and backbone not in self.backbones

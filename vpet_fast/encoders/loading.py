@@ -20,15 +20,19 @@ from vpet_fast.hub import HubError
 
 IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 SMALLEST_SIDE = 32  # that a ConvNet's five halvings leave a pixel of
+LARGEST_OWN_SIDE = 384  # a model pretrained on larger images, as DINOv2 was, runs at 224
 
 
-def load(name: str, image_size: int = 224, normalization: str = "backbone", weights: bool = True) -> Backbone:
+def load(
+    name: str, image_size: int | None = 224, normalization: str = "backbone", weights: bool = True
+) -> Backbone:
     """Loads a backbone.
 
     Args:
         name: MODEL, MODEL@FILE.safetensors or MODEL@random.
         image_size: the side to run at. A ViT takes the nearest multiple of its patch size, so that no image
             is cropped, and a model whose weights fit only one size takes that.
+            None is the size of its pretraining.
         normalization: "backbone" for its own mean and deviation, or "imagenet".
         weights: if false, only the architecture is read.
     """
@@ -36,6 +40,8 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
     try:
         with torch.random.fork_rng(devices=[]):
             source = sources.find(model_name)
+            own = source.fixed_size or source.pretrained_size
+            image_size = image_size or (own if own <= LARGEST_OWN_SIDE else 224)
             source, arch = _describe(
                 replace(source, **IMAGENET) if normalization == "imagenet" else source, image_size
             )
@@ -51,7 +57,8 @@ def load(name: str, image_size: int = 224, normalization: str = "backbone", weig
         raise
     except Exception as error:  # timm's constructors raise almost anything
         cause = " ".join(str(error).split())[:240] or type(error).__name__
-        raise VPetError(f"cannot load backbone {name!r} at {image_size} px: {cause}") from error
+        size = f" at {image_size} px" if image_size else ""
+        raise VPetError(f"cannot load backbone {name!r}{size}: {cause}") from error
 
 
 def _parts(name: str) -> tuple[str, str]:
@@ -122,7 +129,7 @@ class BackboneRef:
 _loaded: dict[str, Backbone] = {}
 
 
-def refer(name: str, image_size: int, normalization: str, weights: bool = True) -> BackboneRef:
+def refer(name: str, image_size: int | None, normalization: str, weights: bool = True) -> BackboneRef:
     """Loads a backbone and fingerprints it. The arguments are those of `load`.
 
     Without `weights`, they are read only if they are on disk, so that a plan finds the work that is cached.
@@ -144,7 +151,7 @@ def _is_on_disk(name: str) -> bool:
     return False
 
 
-def _refer(name: str, image_size: int, normalization: str, weights: bool) -> BackboneRef:
+def _refer(name: str, image_size: int | None, normalization: str, weights: bool) -> BackboneRef:
     backbone = load(name, image_size, normalization, weights)
     hashes = {key: xxhash.xxh3_128_hexdigest(value.numpy().data) for key, value in backbone.state.items()}
     key = digest(backbone.arch, hashes or name)

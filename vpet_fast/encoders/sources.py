@@ -52,6 +52,7 @@ class ModelSource:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     fixed_size: int | None = None  # the only image size that its weights fit, unless it is a ViT
+    pretrained_size: int = 224
     registered: Any = None  # timm's own description of these weights
     repository: str | None = None
     files: tuple[str, ...] = _TIMM_FILES  # of the repository, in order of preference
@@ -113,7 +114,8 @@ def _with_its_activation(source: ModelSource, repository: str | None) -> ModelSo
 
 def _preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     fixed_size = config["input_size"][-1] if config["fixed_input_size"] else None
-    return {"mean": tuple(config["mean"]), "std": tuple(config["std"]), "fixed_size": fixed_size}
+    sizes = {"fixed_size": fixed_size, "pretrained_size": config["input_size"][-1]}
+    return {"mean": tuple(config["mean"]), "std": tuple(config["std"])} | sizes
 
 
 def _registered(name: str) -> ModelSource:

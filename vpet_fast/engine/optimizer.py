@@ -11,10 +11,15 @@ from vpet_fast.devices.runtime import Runtime
 from vpet_fast.tuners import Weights
 
 
-def schedule(steps: int, warmup: float) -> Tensor:
-    """The learning rate's factor at each step: a linear warm-up, then cos(7/16 pi progress)."""
+def schedule(steps: int, warmup: float, anneal: bool | None = None) -> Tensor:
+    """The learning rate's factor at each step: a linear warm-up, then cos(7/16 pi progress).
+
+    That ends at a fifth of the peak. With `anneal`, half a period of the cosine takes it to 0 instead.
+    """
     step, rise = torch.arange(steps, dtype=torch.float64), int(warmup * steps)
     decay = torch.cos(7 / 16 * math.pi * (step - rise) / max(1, steps - rise))
+    if anneal:
+        decay = (1 + torch.cos(math.pi * (step - rise) / max(1, steps - rise))) / 2
     return torch.where(step < rise, (step + 1) / (rise + 1), decay).float()
 
 
@@ -25,7 +30,7 @@ class StackOptimizer:
         device = runtime.device
         self.params = params
         self.peak = torch.tensor([trial.lr for trial in trials], device=device)
-        self.factors = schedule(trials[0].steps, trials[0].warmup).to(device)
+        self.factors = schedule(trials[0].steps, trials[0].warmup, trials[0].anneal).to(device)
         self.lr = self.peak.clone()  # each optimiser reads its own element
         self.rows = [{name: p.detach()[t] for name, p in params.items()} for t in range(len(trials))]
         self.optimizers: list[torch.optim.Optimizer] = []

@@ -66,6 +66,8 @@ class JobBuilder:
 
     # A frugal recipe does not score a lone teacher, and keeps every pass's features for another head.
     frugal = False
+    # If a recipe distils, a student that is no teacher has its own image size, and no labelled-only model.
+    distils = False
 
     def __init__(
         self,
@@ -93,14 +95,27 @@ class JobBuilder:
         first, _, peft = (settings.student or f"{settings.backbones[0]}:").rpartition(":")
         names = dict.fromkeys([first, *(settings.backbones if settings.method == "v-pet" else ())])
         known = {} if known is None else known
-        for name in (name for name in names if name not in known):
-            known[name] = encoders.refer(name, settings.image_size, settings.normalization, weights)
-        self.backbones = {name: known[name] for name in names}
+        self.distilling = self.distils and settings.has_outside_student
+        self.backbones: dict[str, encoders.BackboneRef] = {}
+        for name in names:
+            own_size = name == first and (self.distilling or settings.student_size)
+            size = settings.student_size if own_size else settings.image_size
+            if (key := f"{name} as a student" if own_size else name) not in known:
+                known[key] = encoders.refer(name, size, settings.normalization, weights)
+            self.backbones[name] = known[key]
         self.student = self.check_family((first, peft or self._families(first)[0][1]))
         self.voters: list[Family] = [self.student] if settings.method == "st" else []
         if settings.method in ("v-pet", "pet"):
             voting = settings.backbones if settings.method == "v-pet" else [first]
             self.voters = [family for name in voting for family in self._families(name)]
+        # The family whose labelled-only model the result is compared with.
+        self.compared = self.voters[0] if self.distilling else self.student
+        if self.distilling:
+            student, teacher = (encoders.short_name(family[0]) for family in (self.student, self.compared))
+            self.notes.append(
+                f"{student} is distilled at {self.backbones[first].arch.image_size} px. "
+                f"The models that it is compared with are those of {teacher}."
+            )
 
     def teachers(self, family: Family) -> list[Train]:
         """The family's trials on the labelled images."""
@@ -112,6 +127,10 @@ class JobBuilder:
 
     def students(self, family: Family, targets: PseudoLabels, teacher: Train | None = None) -> list[Train]:
         """The family's trials on the pool. `teacher` is its labelled-only model, for a warm start."""
+        raise NotImplementedError
+
+    def undistilled(self, targets: PseudoLabels, teacher: Train) -> Train:
+        """The model that the `teacher` gives with the same targets, for a recipe that distils."""
         raise NotImplementedError
 
     def reserves(self, student: Train) -> list[Train]:
@@ -171,7 +190,7 @@ class JobBuilder:
 
     def _int8(self, split: Split, family: Family) -> bool:
         """Whether a pass may be in integers. The model that users get is tested in floats, as they run it."""
-        exact = (split, family) == ("test", self.student)
+        exact = split == "test" and family in (self.student, self.compared)
         return not exact and allows_int8(self.settings, self.precision, self.backbones[family[0]])
 
     def _unreadable(self, split: Split) -> list[int]:

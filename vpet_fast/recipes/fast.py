@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from vpet_fast.config import Settings, Trial, set_fields
+from vpet_fast.config.settings import LIMITS
 from vpet_fast.jobs import FitHead, Job, Labels, PseudoLabels, RefinedLabels, Train
 from vpet_fast.labeling.heads import Shares
 from vpet_fast.labeling.refinement import Refinement
@@ -67,6 +68,8 @@ REFINEMENT = Refinement(
     tolerance=0.01,
 )
 STUDENT_LR = (1e-4,)  # of a PEFT student, if it is fine-tuned
+DISTILLING_BUDGET = 6.0  # times the students' budget, for one that has no teacher to start from
+DISTILLING_LR = (5e-5,)  # of full fine-tuning with attention
 PROBE_RIDGE = 1.0  # of a logistic regression on the labelled images
 HEAD_RIDGE = (0.05, 4.0)  # of a head on the pool: its features' width over its size, within these limits
 SSL_MEMORY = 0.05  # the share of its steps over which an SSL method builds up its statistics
@@ -83,6 +86,7 @@ class FastRecipe(JobBuilder):
     """One short teacher a backbone, labels refined over the pool, and a new head on one teacher."""
 
     frugal = True
+    distils = True
 
     def teachers(self, family: Family) -> list[Train]:
         """Step 1: train on the labelled images. The linear probe is a logistic regression."""
@@ -112,21 +116,24 @@ class FastRecipe(JobBuilder):
         start from or no PEFT method, and to users who change the grid.
         """
         grid, kind = self.settings.students, TUNERS[family[1]].kind
-        jobs = self.grid(family, replace(grid, lr=grid.lr or STUDENT_LR), "pool", targets, teacher)
+        if self.distilling and kind != "probe":
+            jobs = self._distilled(family, targets)
+        else:
+            jobs = self.grid(family, replace(grid, lr=grid.lr or STUDENT_LR), "pool", targets, teacher)
         if not self._starts_from_head(family):
             return jobs
-        tuned = None if kind == "probe" else teacher
-        features = self.outputs(tuned, "pool", True) if tuned else self.inputs("pool", (family[0], "linear"))
-        ridge = float(np.clip(self.backbones[family[0]].arch.width / self.size("pool"), *HEAD_RIDGE))
-        head = self._head(family[0], features, targets, ridge, tuned, self._shares())
+        head = self._pool_head(family[0], targets, teacher)
         if kind == "probe" or (kind == "peft" and teacher and grid == FAST.students):
             return [head]
         return [replace(job, start=(head,)) for job in jobs]
 
+    def undistilled(self, targets: PseudoLabels, teacher: Train) -> Train:
+        return self._pool_head(self.compared[0], targets, teacher)
+
     def reserves(self, student: Train) -> list[Train]:
         """The models under the student: the head if it was fine-tuned from one, and the teacher."""
         head = student if isinstance(student, FitHead) or not student.start else student.start[0]
-        under = [head, *head.start] if isinstance(head, FitHead) and head.start else []
+        under = [head, *head.start] if isinstance(head, FitHead) and head.start else [head] * self.distilling
         return [model for model in under if model is not student]
 
     def baselines(self, family: Family, method: str, teacher: Train | None = None) -> list[Train]:
@@ -143,6 +150,28 @@ class FastRecipe(JobBuilder):
         if peft == "full" and not self.backbones[backbone].arch.lora_layers:
             return CONVNET_VALUES
         return OWN_VALUES.get(peft) or super().own_values(family)
+
+    def _distilled(self, family: Family, targets: PseudoLabels) -> list[Train]:
+        """A longer schedule, of one epoch at least. Its rate ends at 0, or the last batches would sway it."""
+        grid = self.settings.students
+        longer = max(DISTILLING_BUDGET, math.sqrt(self.size("pool")) / FAST.students.budget)
+        attends = self.backbones[family[0]].arch.lora_layers
+        grid = replace(
+            grid,
+            budget=min(longer * grid.budget, LIMITS["budget"][1]),
+            full_lr=grid.full_lr or (DISTILLING_LR if attends else ()),
+        )
+        return [
+            replace(job, trial=replace(job.trial, anneal=True))
+            for job in self.grid(family, grid, "pool", targets)
+        ]
+
+    def _pool_head(self, backbone: str, targets: PseudoLabels, teacher: Train | None) -> FitHead:
+        """A head fitted to the targets, on the `teacher` if that has changed the backbone's features."""
+        tuned = teacher if teacher and TUNERS[teacher.trial.peft].kind != "probe" else None
+        features = self.outputs(tuned, "pool", True) if tuned else self.inputs("pool", (backbone, "linear"))
+        ridge = float(np.clip(self.backbones[backbone].arch.width / self.size("pool"), *HEAD_RIDGE))
+        return self._head(backbone, features, targets, ridge, tuned, self._shares())
 
     def _starts_from_head(self, family: Family) -> bool:
         return self.settings.head_start and not TUNERS[family[1]].overrides("init_head")

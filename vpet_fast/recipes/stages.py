@@ -34,7 +34,7 @@ class SweepResult:
     teachers: dict[Family, GridSearch]  # the linear probe is among them
     pseudo_labels: PseudoLabels | None  # None unless the method is self-training
     final: GridSearch  # the method's own grid: the student's, the SSL baseline's or the labelled-only one
-    models: dict[str, Train]  # "linear-probe", "labeled-only" and the method
+    models: dict[str, Train]  # "linear-probe", "labeled-only", perhaps "undistilled", and the method
 
     def test_outputs(self, model: Train) -> ModelOutputs:
         return self.builder.outputs(model, "test")
@@ -48,10 +48,11 @@ class SweepResult:
 
 def stages(builder: JobBuilder, lookup: ResultLookup) -> Stages[SweepResult]:
     """A whole sweep."""
-    student, method = builder.student, builder.settings.method
-    probe = (student[0], "linear")
-    teachers = yield from train_teachers(builder, lookup, (*builder.voters, student, probe))
-    final, pseudo_labels = teachers[student], None
+    compared, method = builder.compared, builder.settings.method
+    probe = (compared[0], "linear")
+    teachers = yield from train_teachers(builder, lookup, (*builder.voters, compared, probe))
+    final, pseudo_labels = teachers[compared], None
+    models = {"linear-probe": teachers[probe].winner, "labeled-only": final.winner}
     if builder.voters:
         voters = [family for family in builder.voters if not teachers[family].diverged]
         if not voters:
@@ -59,12 +60,13 @@ def stages(builder: JobBuilder, lookup: ResultLookup) -> Stages[SweepResult]:
         pseudo_labels, final = yield from self_train(
             builder, lookup, teachers, voters, builder.settings.ensemble
         )
+        if builder.distilling and builder.data.test is not None and compared in voters:
+            models["undistilled"] = builder.undistilled(pseudo_labels, teachers[compared].winner)
     elif method != "labeled-only":
         yield from _decode(builder, lookup, "Pool images", ["pool"])
-        trials = builder.baselines(student, method, _warm_start(builder, teachers))
+        trials = builder.baselines(builder.student, method, _warm_start(builder, teachers))
         final = (yield from search(builder, lookup, "SSL baseline", {0: trials}))[0]
 
-    models = {"linear-probe": teachers[probe].winner, "labeled-only": teachers[student].winner}
     result = SweepResult(builder, teachers, pseudo_labels, final, models | {method: final.winner})
     if builder.data.test is not None:
         yield Stage("Test", [result.test_outputs(model) for model in result.models.values()])
@@ -77,7 +79,7 @@ def train_teachers(
     """Reads the images, then trains and ranks each family's grid on the labelled ones."""
     yield from read_images(builder, lookup)
     grids = {family: builder.teachers(family) for family in families}
-    lone = [f for f, trials in grids.items() if builder.frugal and len(trials) == 1 and f != builder.student]
+    lone = [f for f, trials in grids.items() if builder.frugal and len(trials) == 1 and f != builder.compared]
     pool = [builder.pixels("pool", name) for name in builder.backbones]
     ahead = [job for job in pool if job.keep and builder.settings.method != "labeled-only"]
     return (yield from search(builder, lookup, "Teachers", grids, unscored=lone, ahead=ahead))
@@ -104,8 +106,9 @@ def self_train(
 
 
 def _warm_start(builder: JobBuilder, teachers: Mapping[Family, GridSearch]) -> Train | None:
-    own = teachers[builder.student]
-    return own.winner if builder.settings.warm_start and not own.diverged else None
+    if builder.distilling or not builder.settings.warm_start:
+        return None
+    return None if (own := teachers[builder.student]).diverged else own.winner
 
 
 def read_images(builder: JobBuilder, lookup: ResultLookup) -> Stages[None]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from vpet_fast.data import Images
 from vpet_fast.data.decode import parallel_map
 from vpet_fast.errors import VPetError
 from vpet_fast.runs.files import FORMAT, parse_header
@@ -17,7 +18,7 @@ from vpet_fast.runs.pseudo_labels import readable_rows
 
 if TYPE_CHECKING:
     from vpet_fast.jobs import JobContext
-    from vpet_fast.recipes.builder import JobBuilder
+    from vpet_fast.recipes.builder import JobBuilder, Split
 
 NAME = "sample_images.zip"
 COUNT = 500
@@ -34,18 +35,22 @@ def write(path: Path, run_id: str, builder: "JobBuilder", backbone: str, context
         backbone: the name of the model's backbone.
         context: reads the cached pixels.
     """
-    chosen: dict[bytes, np.ndarray] = {}
-    for split in ("validation", "labeled" if builder.settings.method == "labeled-only" else "pool"):
-        if len(chosen) < COUNT:
-            hashes = builder.images(split).hashes[readable_rows(builder, split)]
-            pixels = context.read(builder.pixels(split, backbone), "inputs").arrays["inputs"]
-            for row in hashes.argsort(kind="stable")[:COUNT]:  # hashes are as good as a random order
-                chosen.setdefault(hashes[row], pixels[row])
+    splits: list[Split] = ["validation", "labeled" if builder.settings.method == "labeled-only" else "pool"]
+    images = Images.join([_shuffled(builder, split) for split in splits])
+    rows = np.sort(np.unique(images.hashes, return_index=True)[1])[:COUNT]
+    job = builder.pixels("validation", backbone).on(images.take(rows))
+    pixels = context.read(job, "inputs").arrays["inputs"][:]
     with zipfile.ZipFile(path, "w") as archive:
         archive.comment = json.dumps({"format": FORMAT, "run_id": run_id}).encode()
-        for number, encoded in enumerate(parallel_map(_encode, list(chosen.values())[:COUNT])):
+        for number, encoded in enumerate(parallel_map(_encode, pixels)):
             archive.writestr(zipfile.ZipInfo(f"{number:03}.jpg"), encoded)
     make_private(path)
+
+
+def _shuffled(builder: "JobBuilder", split: "Split") -> Images:
+    """Up to COUNT of the split's readable images. Content hashes are as good as a random order."""
+    images, rows = builder.images(split), readable_rows(builder, split)
+    return images.take(rows[images.hashes[rows].argsort(kind="stable")[:COUNT]])
 
 
 def make_private(path: Path) -> None:

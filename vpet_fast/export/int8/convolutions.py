@@ -18,19 +18,19 @@ from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 from vpet_fast.export.int8.graph import BATCH, Graph
 
 MIGRATION = 0.5  # the share of the channels' imbalance, as an exponent, that goes to a dense layer's weights
-FLOOR = 0.05  # of the median range; a channel that stayed below it may still fire on other images
+FLOOR = 0.3  # of the median range; a channel that stayed below it may still fire on other images
 _SCALABLE = ("Relu", "Add", "MaxPool")
 
 
 def equalize(graph: Graph, pixels: np.ndarray) -> None:
     """Evens out the ranges that the channels between the convolutions of `graph` have on these `pixels`."""
     layers = [node for node in graph.nodes if is_layer(graph, node)]
-    groups = [
-        (group, readers)
-        for group in _tied_tensors(graph, layers, _SCALABLE)
-        if (readers := [n for n in graph.nodes if group.intersection(n.input) and n.name not in group])
-        and all(is_layer(graph, node) for node in readers)
-    ]
+    groups = []
+    for group in _tied_tensors(graph, layers, _SCALABLE):
+        users = [node for node in graph.nodes if group.intersection(node.input)]
+        readers = [node for node in users if node.op_type == "Conv" or node.name not in group]
+        if readers and all(is_layer(graph, node) for node in readers):
+            groups.append((group, readers))
     rectified = {node.input[0] for node in graph.nodes if node.op_type == "Relu"}  # these are never stored
     stored = [name for group, _ in groups for name in sorted(group - rectified)]
     ranges: dict[str, np.ndarray] = {}
@@ -65,6 +65,7 @@ def quantize(graph: Graph, layers: Sequence[NodeProto], pixels: np.ndarray) -> G
     """`graph` with the convolutions `layers` in int8, and with ranges that cover these `pixels`."""
     between = {name for group in _tied_tensors(graph, layers, (*_SCALABLE, "Clip")) for name in group}
     model = graph.model()
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
     add_pre_process_metadata(model)  # it is simplified already
     with tempfile.TemporaryDirectory() as scratch:
         quantization.quantize_static(
@@ -76,7 +77,9 @@ def quantize(graph: Graph, layers: Sequence[NodeProto], pixels: np.ndarray) -> G
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
         )
-        return Graph(onnx.load(path))
+        quantized = onnx.load(path)
+    onnx.helper.set_model_props(quantized, metadata)  # without the quantiser's own marks
+    return Graph(quantized)
 
 
 class _Batches(quantization.CalibrationDataReader):
