@@ -42,7 +42,8 @@ model.to(dtype).reset_classifier(0)
 for block in model.blocks:
     block.attn.fused_attn = False
 with torch.inference_mode():
-    images = ([transform(PIL.Image.open(p).convert("RGB")) for p in paths[i : i + 16]] for i in range(0, len(paths), 16))
+    batches = (paths[start : start + 16] for start in range(0, len(paths), 16))
+    images = ([transform(PIL.Image.open(path).convert("RGB")) for path in some] for some in batches)
     features = torch.cat([model(torch.stack(some).to(dtype)) for some in images]).float().numpy()
 numpy.savez("plain.npz", features=features)
 """

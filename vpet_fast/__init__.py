@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 from vpet_fast.errors import VPetError
 
 if TYPE_CHECKING:
+    from vpet_fast.annotation.suggestions import suggest
     from vpet_fast.api import sweep
     from vpet_fast.embedding import embed
+    from vpet_fast.estimator import VPETClassifier
     from vpet_fast.paper.commands import analyze, benchmark
     from vpet_fast.runs.classifier import load
 
 __version__ = "0.4.0"
-__all__ = ["VPetError", "analyze", "benchmark", "embed", "load", "sweep"]
+__all__ = ["VPETClassifier", "VPetError", "analyze", "benchmark", "embed", "load", "suggest", "sweep"]
 
 # By default, PyTorch's threads spin for milliseconds while they wait for each other. If another program takes
 # a core, training is then five times slower. OpenMP reads this when PyTorch is first imported.
@@ -22,12 +24,12 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 # Imported on first use, since PyTorch takes seconds to load.
 _FUNCTIONS = {
+    "VPETClassifier": "estimator",
     "analyze": "paper.commands",
     "benchmark": "paper.commands",
-    "VPETClassifier": "estimator",
     "embed": "embedding",
-    "suggest": "annotation.suggestions",
     "load": "runs.classifier",
+    "suggest": "annotation.suggestions",
     "sweep": "api",
 }
 _MODULES = ("data", "export", "objectives", "tuners", "validators")

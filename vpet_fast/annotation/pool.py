@@ -11,14 +11,13 @@ import xxhash
 
 from vpet_fast.data import Images
 from vpet_fast.data.decode import ValueRange
-from vpet_fast.data.ranges import choose_range
+from vpet_fast.data.given import range_of
 from vpet_fast.data.sources import lists, own
 from vpet_fast.data.sources.benchmark import BENCHMARK
 from vpet_fast.data.sources.catalog import read_source
 from vpet_fast.data.sources.label_tables import Columns
 from vpet_fast.data.sources.listing import ListedImage, class_names
-from vpet_fast.data.splits import TRAIN, UNLABELED, Splits
-from vpet_fast.data.survey import Survey
+from vpet_fast.data.splits import TRAIN, UNLABELED
 from vpet_fast.data.tables import path_cell
 from vpet_fast.data.walk import absolute
 from vpet_fast.errors import VPetError
@@ -108,9 +107,7 @@ class Pool:
             images = replace(Images.from_files(paths, key, cache_dir), root=self.root)
         if value_range is None:
             parts = np.array([self.entries[row].part for row in rows])
-            splits = Splits(self.root.name, "", (), images, np.full(len(rows), UNLABELED), parts)
-            facts = Survey(images, splits.name, cache_dir).facts(compare=False)
-            value_range = choose_range(splits, facts, parts == TRAIN)
+            value_range = range_of(images, cache_dir, self.root.name, parts)
         return replace(images, value_range=value_range)
 
 

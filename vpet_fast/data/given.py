@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vpet_fast.data.decode import ImageSource, parse_value_range
+from vpet_fast.data.decode import ImageSource, ValueRange, parse_value_range
 from vpet_fast.data.decoding.formats import unread_file
 from vpet_fast.data.images import Images, as_source
 from vpet_fast.data.ranges import choose_range
@@ -63,8 +63,13 @@ def _snapshot(image: ImageSource) -> ImageSource:
 def open_images(images: Any, cache_dir: Path, value_range: str | Iterable[float] | None = None) -> Images:
     """`each_image` as a list with hashes. Unless it is given, the value range is chosen from these images."""
     opened = Images.from_sources(each_image(images), cache_dir)
-    if not (chosen := parse_value_range(value_range)):
-        count, name = len(opened), "this list of images"
-        splits = Splits(name, "", (), opened, np.full(count, UNLABELED), np.full(count, TRAIN))
-        chosen = choose_range(splits, Survey(opened, name, cache_dir).facts(False), np.ones(count, bool))
-    return replace(opened, value_range=chosen)
+    return replace(opened, value_range=parse_value_range(value_range) or range_of(opened, cache_dir))
+
+
+def range_of(
+    images: Images, cache_dir: Path, name: str = "this list of images", parts: np.ndarray | None = None
+) -> ValueRange | None:
+    """The value range that a sweep would choose for `images` without labels, all for training by default."""
+    parts = np.full(len(images), TRAIN) if parts is None else parts
+    splits = Splits(name, "", (), images, np.full(len(images), UNLABELED), parts)
+    return choose_range(splits, Survey(images, name, cache_dir).facts(compare=False), parts == TRAIN)
