@@ -54,7 +54,9 @@ def accuracy(
     rows = np.random.default_rng(0).permutation(len(data.test))[:test_images]
     for student in students:
         folder = out / student.partition(":")[0]
-        chosen = {} if student == "default" else {"student": student, "student_size": student_size}
+        chosen: dict[str, Any] = (
+            {} if student == "default" else {"student": student, "student_size": student_size}
+        )
         results = vpet_fast.sweep(
             dataset, shots=shots, preset=preset, cache=cache, out=folder, progress=False, **chosen
         )

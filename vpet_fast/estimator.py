@@ -99,7 +99,8 @@ class VPETClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transform
         data = InMemory("X", images, [names[number] if number >= 0 else None for number in numbers])
 
         with tempfile.TemporaryDirectory() as scratch:
-            results = sweep(data, **self._keywords(known.all()) | {"out": self.out or scratch})
+            keywords: dict[str, Any] = self._keywords(bool(known.all())) | {"out": self.out or scratch}
+            results = sweep(data, **keywords)
             paths = [Path(results["out"], name) for name in run_folder.FILES if name != RESULTS]
             self._files = {path.name: path.read_bytes() for path in paths if path.exists()}
             self._width = read_header(Path(results["out"], MODEL))["architecture"]["width"]

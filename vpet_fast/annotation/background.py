@@ -104,7 +104,7 @@ class BackgroundEmbedding:
             self._add(embedder, images.take(cached), rows[cached])
         while len(left := np.flatnonzero(~self.seen[rows])) and not self._stopping.is_set():
             urgent = np.isin(rows[left], self.urgent)
-            if self._is_due(urgent.any()):
+            if self._is_due(bool(urgent.any())):
                 self._publish()
                 if until_snapshot and self.snapshot:
                     return

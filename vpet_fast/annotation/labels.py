@@ -155,7 +155,7 @@ class Labels:
         self, decide: Callable[[Entries], Change], old: str | None = None, new: str | None = None
     ) -> int:
         """Saves a change if a sweep can read the result. The class `new` takes the place of `old`."""
-        after = Change()
+        after, classes = Change(), list[str]()
 
         def checked(entries: Entries) -> Change:
             nonlocal after, classes

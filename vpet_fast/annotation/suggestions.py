@@ -68,7 +68,8 @@ def suggest(
         raise VPetError(f"the count must be at least 1, not {count}")
     check_seed(seed)
     value_range, cache = parse_value_range(value_range), Path(cache or default_cache())
-    if out := out and absolute(out):
+    out = absolute(out) if out else None
+    if out:
         check_output(out, force)
     pool = Pool.of(dataset, Columns(path_column, label_column), cache, seed)
     if out and out.exists() and any(map(out.samefile, pool.tables)):

@@ -57,7 +57,7 @@ class Picker:
 
     def _herd(self, start: int, count: int, taken: np.ndarray, free: np.ndarray) -> list[int]:
         """Picks within the sample from `start`, and marks the picks in `free`."""
-        points, picked = self.points[start : start + SAMPLE], []
+        points, picked = self.points[start : start + SAMPLE], list[int]()
         if self._last is None or self._last.start != start:
             matrix = kernel(points, points)
             self._last = _Sample(start, matrix, density(matrix) ** -RARITY)

@@ -71,7 +71,7 @@ class Scorecard:
             confusion.setdefault(self.classes[true], {})[self.classes[given]] = count
         return accuracy_of(self.right) | {
             "balanced_accuracy": percent(np.nanmean(self.recall)),
-            "majority_class": self.classes[self.sizes.argmax()],
+            "majority_class": self.classes[int(self.sizes.argmax())],
             "majority_share": percent(self.sizes.max() / len(self.truth)),
             "calibration_error": round(self.calibration_error, 6),
             "classes": {

@@ -140,10 +140,10 @@ def _from_table(table: Any, columns: Columns, cache_dir: Path) -> InMemory:
             "a data set must be a folder, a label table, a name, a pandas DataFrame or a datasets.Dataset, "
             f"not of type {name}; for images and labels in lists or arrays, use VPETClassifier().fit(X, y)"
         )
-    images = Images.from_sources(image_sources(name, cells.images), cache_dir, "row")
+    opened = Images.from_sources(image_sources(name, cells.images), cache_dir, "row")
     named = any(isinstance(label, str) for label in cells.labels)
     labels, parts = [], []
-    for row, (image, cell, split) in enumerate(zip(images.names, cells.labels, cells.splits, strict=True)):
+    for row, (image, cell, split) in enumerate(zip(opened.names, cells.labels, cells.splits, strict=True)):
         cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
         if is_missing(cell) or (named and cell == -1):  # The number -1 among names is no class.
             cell = None
@@ -155,7 +155,7 @@ def _from_table(table: Any, columns: Columns, cache_dir: Path) -> InMemory:
             raise VPetError(f"{name}, row {row}: {error}") from error
         labels.append(None if role in ("unlabeled", "validation") else label)
         parts.append(PARTS[role] if role and (label or role != "test") else TRAIN)
-    return InMemory(name, images, labels, parts)
+    return InMemory(name, opened, labels, parts)
 
 
 def _frame_cells(name: str, frame: Any, columns: Columns) -> _Cells:

@@ -120,13 +120,15 @@ def write(stored: StoredModel, path: Path, pixels: np.ndarray) -> Report:
             fewest = min(fewest, differ)
             if 100 * differ <= MAX_DISAGREEMENT * len(checking):
                 path.write_bytes(model.SerializeToString())
+                milliseconds, float_milliseconds = latencies([path, original], [checking[:1]] * 2)
                 return Report(
                     100 - 100 * differ / len(checking),
                     len(checking),
                     count,
                     path.stat().st_size,
                     sum(file.stat().st_size for file in Path(scratch).iterdir()),
-                    *latencies([path, original], [checking[:1]] * 2),  # type: ignore[call-arg]
+                    milliseconds,
+                    float_milliseconds,
                     layers,
                     all_layers,
                 )
