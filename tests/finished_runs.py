@@ -26,6 +26,10 @@ class Run(NamedTuple):
         """As the sweep computed them, from its cached pixels."""
         return self.outcome.builder.outputs(model or self.outcome.final.winner, split).logits(self.context)
 
+    def calibrated_logits(self):
+        """Of the test images, as the stored model should give them."""
+        return self.logits("test") / self.results["calibration"]["temperature"]
+
 
 def write_photos(root, test=True):
     write_classes(root / "labeled", CLASSES, 2)

@@ -39,7 +39,7 @@ def test_a_default_sweep_learns_reloads_and_exports(other, class_folders, tmp_pa
     options = SHORT | HARDER.get(family, {})
     run = sweep(class_folders, tmp_path / "run", backbones=f"local-dir:{backbone}", **options)
     assert run.results["student"].endswith(f":{method}") and run.results["accuracy"]["v-pet"] > 70
-    paths, expected = run.outcome.builder.data.test.names, run.logits("test")
+    paths, expected = run.outcome.builder.data.test.names, run.calibrated_logits()
     shutil.rmtree(backbone)
     shutil.rmtree(tmp_path / "default-cache")
 
