@@ -1,33 +1,37 @@
 """A whole sweep of a benchmark set's size: projected from timed stages, or run from a cold start."""
 
+import io
 import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
+from PIL import Image
 
+import vpet_fast
 from bench import validators
+from bench.reading import photo
 from bench.timing import Contender
 from bench.workloads import SHORT_RUN, Bench
 from vpet_fast import config, recipes
-from vpet_fast.cache import Cache
-from vpet_fast.data import Dataset, Images, open_dataset
+from vpet_fast.data import Dataset, open_dataset
+from vpet_fast.data.decode import cores
 from vpet_fast.diagnostics import verdicts
 from vpet_fast.engine import infer, train
 from vpet_fast.jobs import Features, Job, Outputs, Scores, Train
-from vpet_fast.launch import open_launcher
-from vpet_fast.launch.scheduler import Scheduler
 from vpet_fast.recipes import create_builder
 from vpet_fast.recipes.builder import JobBuilder
 from vpet_fast.recipes.stages import stages
+
+PHOTO = 500, 375  # the size of a generated file
 
 
 def _jobs(builder: JobBuilder) -> list[Job]:
@@ -92,37 +96,42 @@ def project(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str,
     }
 
 
+def _write_photos(paths: Sequence[Path], seed: int) -> None:
+    """Different JPEG files, each a crop of one generated photograph."""
+    scene, rng = Image.open(io.BytesIO(photo(1500, 1125, "jpeg", seed))), np.random.default_rng(seed)
+    for path, place in zip(paths, rng.choice(1000 * 750, len(paths), replace=False), strict=True):
+        top, left = divmod(int(place), 1000)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scene.crop((left, top, left + PHOTO[0], top + PHOTO[1])).save(path, quality=90)
+
+
+def write_dataset(root: Path, data: Dataset) -> None:
+    """Class folders with as many images in each split as `data` has."""
+    paths = [
+        root / split / str(row % len(data.classes)) / f"{row}.jpg"
+        for split, images in (("train", data.pool), ("val", data.validation), ("test", data.test))
+        for row in range(len(images or ()))
+    ]
+    parts = [paths[start : start + 500] for start in range(0, len(paths), 500)]
+    with ProcessPoolExecutor(cores()) as workers:
+        list(workers.map(_write_photos, parts, range(len(parts))))
+
+
 def run(bench: Bench, data: Dataset, settings: config.Settings) -> dict[str, Any]:
-    """Runs our sweep on generated images and random weights. Our cache and the compilers' start empty."""
-    rng = np.random.default_rng(0)
-
-    def generated(split: str) -> Images:
-        return Images.from_arrays(
-            rng.integers(0, 256, (len(getattr(data, split)), 32, 32, 3), np.uint8), split
-        )
-
-    pool = generated("pool")
-    data = replace(
-        data,
-        pool=pool,
-        labeled=pool.take(data.labeled_rows),
-        validation=generated("validation"),
-        test=generated("test"),
-    )
-    settings = replace(
-        settings, backbones=tuple(name if "@" in name else f"{name}@random" for name in settings.backbones)
-    )
+    """Runs a whole sweep on generated files and random weights. Our cache and the compilers' start empty."""
+    backbones = [name if "@" in name else f"{name}@random" for name in settings.backbones]
     with tempfile.TemporaryDirectory() as folder:
+        write_dataset(images := Path(folder, "images"), data)
         cold = {name: str(Path(folder, name)) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         with mock.patch.dict(os.environ, cold):
             verdicts.remember(bench.runtime, Path(folder), verdicts.recall(bench.runtime, None))  # not timed
             start = time.perf_counter()
-            scheduler = Scheduler(open_launcher(Cache(folder), str(bench.runtime.device)))
-            scheduler.run(partial(stages, create_builder(data, settings, bench.runtime.precision)))
-            result = {
-                "ours_seconds": round(time.perf_counter() - start),
-                "stages": {title: round(s, 1) for title, s in scheduler.seconds.items()},
-            }
+            results = vpet_fast.sweep(
+                images, shots=data.shots, preset=settings.preset, backbones=backbones,
+                image_size=settings.image_size, devices=str(bench.runtime.device), cache=folder,
+                out=Path(folder, "run"), progress=False,
+            )  # fmt: skip
+            result = {"ours_seconds": round(time.perf_counter() - start), "stages": results["stage_seconds"]}
     return result | ({"peak_mib": torch.cuda.max_memory_reserved() >> 20} if bench.runtime.gpu else {})
 
 
