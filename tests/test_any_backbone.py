@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import vpet_fast
 from export_reader import READERS
@@ -44,8 +45,8 @@ def test_a_default_sweep_learns_reloads_and_exports(other, class_folders, tmp_pa
     shutil.rmtree(tmp_path / "default-cache")
 
     classifier = vpet_fast.load(run.folder)
-    found = np.log([[each.top[name] for name in classifier.classes] for each in classifier.predict(paths, 3)])
-    np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=1e-3)
+    found = [[each.top[name] for name in classifier.classes] for each in classifier.predict(paths, 3)]
+    np.testing.assert_allclose(found, softmax(expected, 1), rtol=1e-3, atol=1e-30)
     written = export(run.folder).written
     assert list(written) == ["safetensors", *formats]
     for name in formats:

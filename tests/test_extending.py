@@ -34,7 +34,7 @@ def test_the_documented_examples_run_and_an_edit_retrains(
         ("ia3", "ssl"),
     }
     assert again["jobs"]["computed"] == 0
-    assert edited["jobs"]["computed"] == 4  # the objective's trial, its scores, and its two outputs
+    assert edited["jobs"]["computed"] == 5  # the objective's trial, its scores, and its three passes
 
 
 CODE = """

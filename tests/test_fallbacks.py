@@ -29,6 +29,7 @@ PASSED = dict.fromkeys(paths.GPU, Verdict("passed"))
 def forget():
     """Leaves this process knowing as little as a new one."""
     paths.switched_off.clear()
+    paths.compile_test.clear()
     for cached in (Runtime.on, guard.prove, selection.say_once, runtime._compile):
         cached.cache_clear()
     torch._dynamo.reset()
@@ -118,9 +119,24 @@ def test_the_self_test_drops_what_is_wrong_hangs_or_crashes_and_remembers(
     forget()
     monkeypatch.setattr(verdicts, "self_test", mock.Mock(side_effect=AssertionError))
     guard.prove(device := Runtime.on("cpu", "fp32"), tmp_path / "cache")
-    assert not any(map(device.uses, paths.GPU))
+    assert not device.compiles and not any(map(device.uses, paths.GPU))
     monkeypatch.setattr(verdicts, "versions", lambda: {"torch": "another"})
     assert verdicts.recall(device, tmp_path / "cache") == {}
+
+
+def test_compiling_is_tested_only_once_a_job_wants_it(gpu, sweep, tmp_path, monkeypatch):
+    def self_test(runtime, names, passed):
+        tested.append((names, passed))
+        return dict.fromkeys(names, Verdict("passed"))
+
+    tested = []
+    gpu(known={})
+    monkeypatch.setattr(verdicts, "self_test", self_test)
+    with mock.patch("vpet_fast.engine.train.WORTH_COMPILING", 1e15):
+        assert sweep(tmp_path)["paths"] == ["graphs", "triton"]
+    assert tested == [(["triton", "graphs"], [])]
+    assert "compile" in sweep(tmp_path, seed=1, out=tmp_path / "long")["paths"]
+    assert tested[1:] == [(["compile"], ["triton", "graphs"])]
 
 
 def self_test_here(tmp_path, monkeypatch, *names):
@@ -157,12 +173,13 @@ def test_a_self_test_that_cannot_decide_is_not_remembered(gpu, tmp_path, monkeyp
     device = gpu(known={"triton": Verdict("passed")})
     monkeypatch.setattr(verdicts, "COMMAND", [sys.executable, "-c", "raise SystemExit('the device is busy')"])
     guard.prove(device, tmp_path / "cache")
+    assert not device.compiles
     assert (
         list(filter(device.uses, paths.GPU))
         == list(verdicts.recall(device, tmp_path / "cache"))
         == ["triton"]
     )
-    assert "the device is busy" in lines_about("compile and graphs", caplog)[0]
+    assert "the device is busy" in lines_about("graphs", caplog)[0]
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"verdicts": {"triton": 1}}'])

@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 
@@ -30,6 +30,8 @@ _CODE = {
 }
 
 switched_off: dict[torch.device, set[str]] = defaultdict(set)  # for the life of this process
+# Testing `compile` takes longer than many a sweep, so that waits until a job wants it.
+compile_test: dict[torch.device, Callable[[], None]] = {}
 
 
 def offered(device: torch.device) -> tuple[str, ...]:

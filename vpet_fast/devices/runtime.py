@@ -100,9 +100,16 @@ class Runtime:
         """True if that rounding can be compiled. Finding out may take seconds."""
         return self.rounds and self.uses("cpu-compile") and rounding.compiles(self.dtype)
 
+    @property
+    def compiles(self) -> bool:
+        """True if torch.compile is in use. The first answer on a card may have to wait for the self-test."""
+        if self.uses("compile") and (test := paths.compile_test.pop(self.device, None)):
+            test()
+        return self.uses("compile")
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function under torch.compile, if that is in use."""
-        return _compile(function) if self.uses("compile") else function
+        return _compile(function) if self.compiles else function
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

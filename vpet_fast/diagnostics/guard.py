@@ -26,10 +26,16 @@ def prove(runtime: Runtime, cache: Path | None) -> None:
     if not needs_proof(runtime) or not runtime.allowed:
         return
     paths.switch_off(runtime.device, runtime.obstacles)
-    wanted, known = [path for path in runtime.allowed if runtime.uses(path)], verdicts.recall(runtime, cache)
+    if runtime.uses("compile"):
+        paths.compile_test[runtime.device] = functools.partial(_prove, runtime, cache, ["compile"])
+    _prove(runtime, cache, [path for path in runtime.allowed if runtime.uses(path) and path != "compile"])
+
+
+def _prove(runtime: Runtime, cache: Path | None, wanted: list[str]) -> None:
+    known = verdicts.recall(runtime, cache)
     if new := [path for path in wanted if path not in known]:
         say_once(f"Testing {', '.join(new)} on {runtime.description}. The result is remembered.")
-        passed = [path for path in wanted if path in known and known[path].state == "passed"]
+        passed = [path for path, verdict in known.items() if verdict.state == "passed" and runtime.uses(path)]
         known |= verdicts.self_test(runtime, new, passed)
         verdicts.remember(runtime, cache, {path: known[path] for path in new})
     advice = " (vpet-fast doctor tests it again)"

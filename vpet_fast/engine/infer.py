@@ -75,7 +75,7 @@ class InferenceModel:
         if not (self.runtime.uses("compile") and arch.fused and images >= self.batch):
             return False
         _flops_so_far[arch, type(self.hooks)] += images * arch.flops
-        return _flops_so_far[arch, type(self.hooks)] >= WORTH_COMPILING
+        return _flops_so_far[arch, type(self.hooks)] >= WORTH_COMPILING and self.runtime.compiles
 
     def _piece(
         self, loader: BatchLoader, first: int, stop: int, compiled: bool, batch: int

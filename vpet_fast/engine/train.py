@@ -107,7 +107,7 @@ class Trainer:
         if data.unlabeled is not None:
             self.loaders["unlabeled"] = BatchLoader([data.unlabeled], self.runtime, reads)
         flops = 2 * arch.flops * len(trials) * trials[0].batch * steps
-        self.compiled = self.runtime.uses("compile") and flops >= WORTH_COMPILING
+        self.compiled = flops >= WORTH_COMPILING and self.runtime.compiles
         if flops >= WORTH_FUSING and self.tuner.kind == "peft" and self.runtime.fuses:
             self.encoder = encoder.with_compiled_backward()
         self.augment: Callable[..., Tensor] = (

@@ -24,7 +24,6 @@ from torch import Tensor
 
 from vpet_kernels.dispatch import launching
 
-HEAD_WIDTHS = (16, 32, 64)
 # A program keeps OWN tokens, and loops over the others STEP at a time.
 TILES = {
     "forward": {"OWN": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
@@ -193,7 +192,9 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 _backward.register_fake(lambda grad, qkv, *_: qkv.new_empty(qkv.shape))
 _forward.register_fake(_forward_outputs)
-_forward.register_autograd(lambda ctx, grad, _: (_backward(grad, *ctx.saved_tensors), None), setup_context=_save)
+_forward.register_autograd(
+    lambda ctx, grad, _: (_backward(grad, *ctx.saved_tensors), None), setup_context=_save
+)
 
 
 def fused(qkv: Tensor, heads: int) -> Tensor:
