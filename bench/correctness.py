@@ -60,6 +60,7 @@ def tests(runtime: Runtime) -> Results:
             "-m",
             "pytest",
             "-q",
+            "-n0",
             "-p",
             "no:cacheprovider",
             f"tests/{file}",

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from vpet_fast.devices import Runtime
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and each process that it starts, takes one core
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

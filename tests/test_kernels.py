@@ -47,7 +47,7 @@ def test_kernels_run():
     native = dispatch.use_triton(torch.device("cuda")) and torch.cuda.is_available()
     cases = Path(__file__).with_name("kernel_cases.py")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-n0", cases],
         env=os.environ | {"TRITON_INTERPRET": "0" if native else "1"},
         capture_output=True,
         text=True,
