@@ -84,7 +84,7 @@ def _confidence(outcome: SweepResult, scheduler: Scheduler) -> Row:
         f"ECE, {LABELS} labels": statistics.mean(
             with_labels(random.choice(tested, LABELS, replace=False)) for _ in range(FITS)
         ),
-        "intervals that cover, %": 100 * statistics.mean(lo <= right.mean() <= hi for lo, hi in bounds),
+        "intervals that cover, %": 100 * np.mean([lo <= right.mean() <= hi for lo, hi in bounds]).item(),
     }
 
 

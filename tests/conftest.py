@@ -1,6 +1,7 @@
 """Tiny backbones and data sets, written as the files that users would have."""
 
 import functools
+import gc
 import json
 import os
 
@@ -19,6 +20,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and each process that it
 
 TINY = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would walk through all the libraries
 
 
 def randomise(model, seed=0):

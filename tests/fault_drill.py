@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 from tqdm import tqdm
 
 import tiny
@@ -122,6 +123,18 @@ def contents(cache: Cache) -> dict[tuple[str, str], Any]:
     }
 
 
+def by_image(entries: dict[tuple[str, str], Any]) -> dict[tuple[str, str], Any]:
+    """The same `contents`, with each segment split into its images."""
+    found = {name: entry for name, entry in entries.items() if "images" not in entry[1]}
+    for (kind, key), (_, arrays) in (item for item in entries.items() if item[0] not in found):
+        count = len(arrays["images"]) // 16
+        rows = {label: np.frombuffer(data, np.uint8).reshape(count, -1) for label, data in arrays.items()}
+        for i in range(count):
+            image = {label: array[i].tobytes() for label, array in rows.items()}
+            found[kind, f"{key.partition('/')[0]}/{image['images'].hex()}"] = image
+    return found
+
+
 @contextlib.contextmanager
 def small_disk(folder: Path, size: int) -> Iterator[bool]:
     """Mounts a tmpfs of `size` bytes on the folder, if this user may."""
@@ -168,8 +181,10 @@ class Drill:
     def check(self, run: Run, whole: bool = True) -> None:
         """The results and all entries equal the unbroken sweep's; unless `whole`, some may be missing."""
         _require(run.results() == self.results, f"wrong results from {run.cache.root}")
-        found = contents(run.cache)
-        expected = self.contents if whole else {name: self.contents.get(name) for name in found}
+        found, expected = contents(run.cache), self.contents
+        if not whole:  # segments that were made again may be cut at other images
+            found, every = by_image(found), by_image(expected)
+            expected = {name: every.get(name) for name in found}
         _require(found == expected, f"wrong entries in {run.cache.root}")
 
     def kills(self, count: int) -> Counter[str]:

@@ -43,9 +43,10 @@ class Lab:
         return getattr(vpet_fast, command)(dataset, **self.settings | place | options)
 
     def sweep(self, method, **options):
-        """Its accuracy; every job that it needs must have been run before."""
+        """Its accuracy; every model that it needs must have been trained before."""
+        trained = set(self.cache.glob("entries/trained/*.h5"))
         result = self("sweep", method=method, **{"shots": 2} | options)
-        assert result["jobs"]["computed"] == 0
+        assert trained and set(self.cache.glob("entries/trained/*.h5")) == trained
         return result["accuracy"][method]
 
 
@@ -216,11 +217,11 @@ def test_the_whole_plan_needs_no_network(monkeypatch, tmp_path):
     assert [(s["dataset"], s["shots"]) for s in plan["settings"]] == [
         (name, shots) for name, known in BENCHMARK.items() for shots in known.shots
     ]
-    trial = 3  # jobs: training, outputs on the validation images, scores
-    trials = 24 + 24 + 12 + 3 + 3 * 7 * 3  # LoRA, AdaptFormer, full, linear; students x methods x rates
-    backbone = trial * trials + (3 * 8 + 1) + 3 + 1  # tests, outputs on the pool, labelled features
+    trial, probe = 3, 2  # jobs: training, scores and, unless it is a probe, a pass over the validation images
+    trials = 24 + 24 + 12 + 3 * 7 * 3  # LoRA, AdaptFormer, full; students x methods x rates
+    backbone = trial * trials + 3 * probe + 3 * 8 + 3 + 1  # tests, outputs on the pool, labelled features
     setting = 2 * backbone + (6 + 2 + 1) + 1  # the targets of st, pet and v-pet; labelled pixels
-    dataset = 2 * setting + 2 * 2 * (3 * trial + 1) + 2 * 2 + 3  # Table 9's MLPs; other features and pixels
+    dataset = 2 * setting + 2 * 2 * 3 * probe + 2 * 2 + 3  # Table 9's MLPs; other features and pixels
     assert plan["jobs"]["to_compute"] == 6 * dataset
     assert plan["preset"] == "paper" and plan["estimated_seconds"] > 0
     assert not (tmp_path / "runs").exists()

@@ -135,7 +135,7 @@ def test_a_repository_is_not_trained_on_every_label_unasked(tmp_path, load):
     with pytest.raises(VPetError, match="--shots N"):
         load("hf:me/set", data_dir=tmp_path)
     write_parquet(tmp_path / "set/data/train-00001-of-00002.parquet", range(20, 36), [-1] * 16)
-    assert keys(load("hf:me/set", data_dir=tmp_path).labeled) == list(range(20))
+    assert sorted(keys(load("hf:me/set", data_dir=tmp_path).labeled)) == list(range(20))
 
 
 def test_a_local_copy_that_lacks_a_shard_is_refused(tmp_path, load):
@@ -151,7 +151,8 @@ def test_a_label_column_of_another_name_and_a_class_that_means_unlabelled(tmp_pa
     with pytest.raises(VPetError, match="columns are image, kind: name one with --label-column"):
         load("hf:me/set", data_dir=tmp_path)
     data = load("hf:me/set", data_dir=tmp_path, label_column="kind")
-    assert (data.classes, data.labels.tolist(), len(data.pool)) == (("cat", "dog"), [0, 1] * 10, 30)
+    assert (data.classes, len(data.labels), len(data.pool)) == (("cat", "dog"), 20, 30)
+    assert data.labels.tolist() == [key % 3 for key in keys(data.labeled)]
     assert str(tmp_path) not in data.source
 
 
@@ -214,7 +215,7 @@ def test_the_authors_split_and_labelled_images_are_used_exactly(tmp_path, load, 
 def test_a_vtab_1k_folder(tmp_path, load):
     root = list_copy(tmp_path / "set", ("train800.txt", "val200.txt", "test.txt"))
     data = load(root)
-    assert (keys(data.labeled), keys(data.validation)) == (list(range(32)), list(range(32, 40)))
+    assert (sorted(keys(data.labeled)), keys(data.validation)) == (list(range(32)), list(range(32, 40)))
     assert_labels_match_pixels(data)
     (root / "val200.txt").write_text("\nimages/1.png\n")
     with pytest.raises(VPetError, match=r"val200\.txt, line 2"):

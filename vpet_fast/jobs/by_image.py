@@ -71,10 +71,11 @@ class ByImage(Job):
 
     def share_left(self, context: JobContext, planned: dict[str, Any] | None = None) -> float:
         # The start of a hash is enough for an estimate, and copies cost nothing.
-        marks = np.unique(self.images.hashes[self.lacking(context)].astype("S8").view(np.uint64))
+        marks = np.sort(self.images.hashes[self.lacking(context)].astype("S8").view(np.uint64))
+        marks = marks[np.diff(marks, prepend=~marks[:1]) != 0]  # many times as fast as np.unique's hash table
         if planned is not None:
             before = planned.get(self._table_key, marks[:0])
-            marks = marks[~np.isin(marks, before)]
+            marks = marks[~np.isin(marks, before, assume_unique=True)]
             planned[self._table_key] = np.concatenate([before, marks])
         return len(marks) / self.count
 

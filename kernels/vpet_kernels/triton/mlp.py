@@ -29,7 +29,7 @@ _COEFFICIENTS = {
     "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0),
     "quick_gelu": (1.702, 0.0, 0.0),
 }
-TILES = {"BM": 128, "BN": 128, "BK": 64, "num_warps": 4, "num_stages": 3}
+TILES = {"BM": 128, "BN": 128, "BK": 64, "num_warps": 8, "num_stages": 3}
 _TO_EXP2 = tl.constexpr(-1 / math.log(2))
 
 

@@ -214,6 +214,7 @@ def _combine(
         f"and to use the folders move it out of {layout.root}"
     )
     says_labeled = any(f.name.lower().startswith("label") for f in layout.splits.get("labeled", []))
+    says_labeled |= layout.marks_classes and "unlabeled" in layout.splits
     if conflicts and not forced and (says_labeled or labels & set(of_folder.values())):
         (folder, label), path = next(iter(conflicts.items()))
         raise VPetError(f"{path} is {folder!r} by its folder but {label!r} in {names}{both}")
