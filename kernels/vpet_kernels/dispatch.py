@@ -8,12 +8,9 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _thread = threading.local()  # "off" and "used", inside `without`
@@ -50,7 +47,7 @@ def without(paths: Iterable[str]) -> Iterator[None]:
         _thread.off, _thread.used = before
 
 
-def carried(function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+def carried[Item, Result](function: Callable[[Item], Result]) -> Callable[[Item], Result]:
     """`function` for other threads, where it follows this thread's switches and adds to its record."""
     state = dict(vars(_thread))
 

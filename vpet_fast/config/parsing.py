@@ -8,12 +8,11 @@ import types
 import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from vpet_fast.config.settings import Grid, Settings, choose, require
 from vpet_fast.errors import VPetError
 
-Table = TypeVar("Table", Settings, Grid)
 MAX_FILE_BYTES = 2**20
 RETIRED = ("heads", "balance")  # settings that runs of format 1 store, and that no recipe has
 
@@ -29,7 +28,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         raise VPetError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def override(table: Table, values: Mapping[str, Any]) -> Table:
+def override[Table: (Settings, Grid)](table: Table, values: Mapping[str, Any]) -> Table:
     """A copy of `table` with some fields changed. The changes to a grid come as a mapping of their own."""
     kinds = typing.get_type_hints(type(table))
     changes = {}

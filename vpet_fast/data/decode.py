@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -24,9 +23,6 @@ __all__ = [
     "parse_value_range",
     "read_images",
 ]
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def parallel_map[T, R](function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """`function` of each of the `items`, in order, on one thread a core and only a few items ahead."""
     if (count := cores()) == 1:
         yield from map(function, items)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -22,7 +22,6 @@ from vpet_fast.data.decoding.limits import OutOfMemory
 from vpet_fast.data.index import HASH, NO_CONTENT, hash_bytes, hash_files, stamp
 from vpet_fast.errors import VPetError
 
-T = TypeVar("T")
 MANY = 2000  # images, which repay the start of helper processes
 _PIECE = 16  # images that a helper decodes at a time
 
@@ -168,7 +167,7 @@ class Images:
             with contextlib.closing(pieces):
                 yield from chain.from_iterable(pieces)
 
-    def map(self, function: Callable[[ImageSource], T], batch: int = 1) -> Iterator[T | Unreadable]:
+    def map[T](self, function: Callable[[ImageSource], T], batch: int = 1) -> Iterator[T | Unreadable]:
         """`function` of each image, in order and on all cores, or `Unreadable` where it raises ValueError.
 
         A thread takes `batch` images at a time, which pays if `function` is quick.
@@ -237,13 +236,13 @@ def _fetch_cells(locations: Iterable[Location]) -> Iterator[Location]:
         yield ParquetCell.content(cells[location.row])
 
 
-def _apply_all(
+def _apply_all[T](
     function: Callable[[ImageSource], T], items: list[tuple[str, Location, bytes]]
 ) -> list[T | Unreadable]:
     return [_apply(function, *item) for item in items]
 
 
-def _apply(
+def _apply[T](
     function: Callable[[ImageSource], T], name: str, location: Location, expected: bytes
 ) -> T | Unreadable:
     try:

@@ -3,7 +3,6 @@
 import gc
 import re
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
@@ -11,7 +10,6 @@ from vpet_fast.devices import paths
 from vpet_fast.devices.selection import first_line
 from vpet_fast.errors import VPetError
 
-Result = TypeVar("Result")
 # cuBLAS, cuDNN, cuSOLVER and the driver allocate outside PyTorch's pool, and raise plain RuntimeErrors.
 _MESSAGES = re.compile(
     "out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED|CUBLAS_STATUS_NOT_INITIALIZED|can't allocate memory"
@@ -33,7 +31,9 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def halving(attempt: Callable[[int], Result], size: int, what: str, advice: str) -> tuple[Result, int]:
+def halving[Result](
+    attempt: Callable[[int], Result], size: int, what: str, advice: str
+) -> tuple[Result, int]:
     """Calls `attempt(size)`, and again with half the size for as long as memory runs out.
 
     Args:

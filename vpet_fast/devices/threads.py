@@ -9,14 +9,11 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
 from vpet_kernels import dispatch
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 MOST_THREADS = 16  # beyond this they queue for Python's lock, so each gets several cores instead
 
 
@@ -26,7 +23,7 @@ def count() -> int:
     return cores // -(-cores // MOST_THREADS)
 
 
-def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def side_by_side[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`function` of each of the `items`. If there are too few to go round, each takes all the cores."""
     if count() == 1 or len(items) < count():
         return [function(item) for item in items]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from vpet_fast.devices import Runtime, memory, paths
 from vpet_fast.devices.selection import first_line, say_once
@@ -11,8 +11,6 @@ from vpet_fast.diagnostics import verdicts
 from vpet_fast.diagnostics.verdicts import Verdict
 from vpet_fast.errors import VPetError
 from vpet_kernels import dispatch
-
-Result = TypeVar("Result")
 
 
 def needs_proof(runtime: Runtime) -> bool:
@@ -45,7 +43,7 @@ def _prove(runtime: Runtime, cache: Path | None, wanted: list[str]) -> None:
     )
 
 
-def guarded(runtime: Runtime, work: Callable[[], Result], cache: Path | None = None) -> Result:
+def guarded[Result](runtime: Runtime, work: Callable[[], Result], cache: Path | None = None) -> Result:
     """Returns `work()`, run with the runtime active.
 
     Args:

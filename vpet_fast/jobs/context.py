@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from vpet_fast.cache import Cache
 from vpet_fast.cache.hdf5 import CacheEntry
@@ -14,8 +14,6 @@ from vpet_fast.errors import VPetError
 from vpet_fast.jobs.base import Job
 from vpet_fast.tuners import TUNERS
 from vpet_kernels import dispatch
-
-AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class JobContext:
@@ -57,7 +55,7 @@ class JobContext:
             f"{self.cache.path(job.kind, job.digest)} is removed or damaged as soon as it is written"
         )
 
-    def missing(self, jobs: Sequence[AnyJob]) -> list[AnyJob]:
+    def missing[AnyJob: Job](self, jobs: Sequence[AnyJob]) -> list[AnyJob]:
         """The jobs that no process has finished yet."""
         return [job for job in jobs if self.peek(job) is None]
 

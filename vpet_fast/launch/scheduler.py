@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -13,7 +13,6 @@ from vpet_fast.cache.store import RESERVE_BYTES
 from vpet_fast.jobs import Job, Pass, Pixels
 from vpet_fast.launch import Launcher
 
-T = TypeVar("T")
 EFFICIENCY = {"cpu": 0.75, "cuda": 0.5}  # of the measured product rate; only the CPU's share was measured
 INT8_GAIN = 1.4
 
@@ -26,12 +25,12 @@ class Stage(NamedTuple):
     ahead: Sequence[Pixels] = ()  # what a later stage will read, and idle cores may decode meanwhile
 
 
-Stages = Generator[Stage, None, T]
+type Stages[T] = Generator[Stage, None, T]
 # How a procedure sees the result of a job that it has yielded: None, if planning and not cached.
 ResultLookup = Callable[[Job], CacheEntry | None]
 
 
-def together(procedures: Sequence[Stages[T]]) -> Stages[list[T]]:
+def together[T](procedures: Sequence[Stages[T]]) -> Stages[list[T]]:
     """Advances procedures in step, so that their jobs are shared, stacked and spread over workers."""
     results: dict[int, T] = {}
     while len(results) < len(procedures):
@@ -151,7 +150,7 @@ class Scheduler:
             "estimated_seconds": round(sum(stage["seconds"] for stage in stages), 1),
         }
 
-    def run(self, procedure: Callable[[ResultLookup], Stages[T]]) -> T:
+    def run[T](self, procedure: Callable[[ResultLookup], Stages[T]]) -> T:
         """Runs the procedure's stages in turn, and returns its result."""
         known: set[str] = set()
         stages = procedure(self.context.read)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from vpet_fast.paper.tables import Cell, Table
 from vpet_fast.recipes.builder import SELF_TRAINING
 from vpet_fast.tuners import TUNERS
 
-K = TypeVar("K", bound=Hashable)
 ROW = ("Backbone", "PEFT", "Method")
 GAIN = "PEFT - full"
 
@@ -60,7 +58,7 @@ class Experiment:
         return np.array([runs.values(setting, row) for setting in self.settings])
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
+def grouped[K: Hashable](rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)

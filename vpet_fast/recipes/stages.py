@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from vpet_fast.errors import VPetError
 from vpet_fast.jobs import Job, JobContext, ModelOutputs, Pixels, PseudoLabels, Scores, Train
 from vpet_fast.launch.scheduler import ResultLookup, Stage, Stages
 from vpet_fast.recipes.builder import Family, JobBuilder, Split
-
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -134,7 +131,7 @@ def _note_unreadable(builder: JobBuilder, lookup: ResultLookup, split: Split, jo
     builder.skipped[split] = entry.meta["skipped"] if (entry := lookup(job)) else []
 
 
-def search(
+def search[Key](
     builder: JobBuilder,
     lookup: ResultLookup,
     title: str,

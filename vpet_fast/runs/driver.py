@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from vpet_fast.cache import Cache, default_cache
 from vpet_fast.data import Dataset, open_dataset
@@ -15,8 +15,6 @@ from vpet_fast.data.decode import parse_value_range
 from vpet_fast.devices.versions import versions
 from vpet_fast.launch import open_launcher
 from vpet_fast.launch.scheduler import ResultLookup, Scheduler, Stages
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class RunOptions:
         } | named
 
 
-def takes_run_options(function: Function) -> Function:
+def takes_run_options[Function: Callable[..., Any]](function: Function) -> Function:
     """Adds the options to the function's docstring."""
     function.__doc__ = f"{inspect.getdoc(function)}\n\n{RunOptions.__doc__}".replace("\n    ", "\n  ")
     return function

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
 from io import BytesIO
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -18,14 +18,13 @@ from .quiet import NO_MESSAGES, NO_WARNINGS
 from .samples import Samples
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
-T = TypeVar("T")
 
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _JPEG2000_SIZ = b"\xff\x4f\xff\x51"  # starts the codestream; the first channel's depth is 38 bytes after it
 _UNSUPPORTED = {b"%PDF": "PDF", b"\x93NUMPY": "NumPy", b"SIMPLE  =": "FITS", b"PK\3\4": "zip", b"8BPS": "PSD"}
 
 
-def with_picture(source: ImageSource, size: int | None, use: Callable[[Picture], T]) -> T:
+def with_picture[T](source: ImageSource, size: int | None, use: Callable[[Picture], T]) -> T:
     """`use` of the picture in `source`, within the memory budget. Any failure is a ValueError with its cause.
 
     A large JPEG is decoded at a smaller scale if a target `size` is given.
@@ -64,7 +63,7 @@ def open_file(source: str | os.PathLike[str] | bytes) -> AbstractContextManager[
         return BytesIO(file.read())
 
 
-def _use(picture: Picture, use: Callable[[Picture], T]) -> T:
+def _use[T](picture: Picture, use: Callable[[Picture], T]) -> T:
     if picture.cost < SMALL_BYTES:
         return use(picture)
     with BUDGET.reserve(picture.cost):
