@@ -56,7 +56,9 @@ def test_a_scorecard_agrees_with_scikit_learn(classes, count, seed):
     close(scores["interval"], binomtest((truth == labels).sum(), count).proportion_ci())
     close(scores["balanced_accuracy"], oracle.balanced_accuracy_score(truth, labels))
     close(scores["majority_share"], max((truth == c).mean() for c in every))
-    both = oracle.precision_recall_fscore_support(truth, labels, labels=every, zero_division=np.nan)
+    both = oracle.precision_recall_fscore_support(
+        truth, labels, labels=every, average=None, zero_division=np.nan
+    )
     for name, expected in zip(("precision", "recall"), both, strict=False):
         close([row[name] for row in scores["classes"].values()], expected)
     matrix = [[scores["confusion"].get(str(t), {}).get(str(p), 0) for p in every] for t in every]

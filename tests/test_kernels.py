@@ -88,7 +88,7 @@ def compile_and_inspect(capability, names, dtype, size):
 @needs_triton
 @pytest.mark.parametrize(("capability", "width", "rank"), [(80, 384, 4), (89, 1024, 64), (90, 768, 16)])
 def test_every_kernel_compiles(capability, width, rank):
-    size = checks.REALISTIC._replace(trials=1, rows=2 * 261, width=width, rank=rank)
+    size = checks.REALISTIC._replace(trials=1, rows=2 * 197, width=width, rank=rank)
     launched = {kernel.src.fn for kernel in compile_and_inspect(capability, checks.OPS, torch.bfloat16, size)}
     functions = set(jitted_functions())
     called = {f for f in functions for caller in functions - {f} if f.__name__ in caller.fn.__code__.co_names}

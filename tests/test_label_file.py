@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,7 @@ from vpet_fast import VPetError
 from vpet_fast.annotation import label_file
 from vpet_fast.annotation.history import Entry
 from vpet_fast.annotation.label_file import LabelFile
+from vpet_fast.data import find_images, open_dataset
 from vpet_fast.data.sources.label_tables import Columns
 from vpet_fast.data.sources.locating import ImageFinder
 from vpet_fast.data.splits import TEST, TRAIN
@@ -132,6 +134,23 @@ def test_deleting_the_file_between_runs_starts_again(path):
     path.unlink()
     give(opened(path), 1, "dog")
     assert saved(path) == {1: "dog"}
+
+
+def test_a_file_that_cannot_be_reached_is_not_taken_for_a_deleted_one(path, monkeypatch):
+    give(opened(path), 0, "cat")
+    stat = os.stat
+
+    def failing(name, **options):
+        if str(name) == str(path):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return stat(name, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", failing)
+        for read in (opened, partial(open_dataset, cache_dir=path.parent), lambda p: list(find_images([p]))):
+            with pytest.raises(VPetError, match=r"labels\.csv: Stale file handle"):
+                read(path)
+    assert path.with_name(".labels.csv.history").stat().st_size
 
 
 def test_a_save_in_the_middle_of_ours_is_kept(path, monkeypatch):

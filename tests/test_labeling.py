@@ -34,7 +34,12 @@ def refined(points, truth, shots=2, shares=(), device=CPU):
     classes = truth.max() + 1
     shots = np.broadcast_to(shots, classes)
     rows = np.concatenate([np.flatnonzero(truth == c)[:n] for c, n in enumerate(shots)])
-    votes = LogisticRegression(C=30).fit(points[rows], truth[rows]).predict_proba(points).astype(np.float32)
+    votes = (
+        LogisticRegression(alpha=1 / 30)
+        .fit(points[rows], truth[rows])
+        .predict_proba(points)
+        .astype(np.float32)
+    )
     top = Refiner([points], rows, truth[rows], classes, shares, REFINEMENT, device).refine(votes)
     return votes, top.dense(slice(None), slice(0, classes)).cpu().numpy()
 
@@ -102,7 +107,7 @@ def test_the_discriminant_is_scikit_learns():
 def test_the_probe_is_scikit_learns_logistic_regression():
     points, labels = blobs([9, 4, 1, 6], distance=0.5)
     weight, bias = heads.fit_to_labels(5 * points + 1, labels, 4, 2.0, CPU)
-    theirs = LogisticRegression(C=0.5, tol=1e-8, max_iter=1000).fit(5 * points.astype(float) + 1, labels)
+    theirs = LogisticRegression(alpha=2, tol=1e-8, max_iter=1000).fit(5 * points.astype(float) + 1, labels)
     others = 5 * blobs([30], seed=1)[0] + 1
     np.testing.assert_allclose(
         softmax(others @ weight.T.numpy() + bias.numpy(), 1), theirs.predict_proba(others), atol=2e-3

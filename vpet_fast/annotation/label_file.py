@@ -19,7 +19,7 @@ from vpet_fast.data.sources.locating import ImageFinder
 from vpet_fast.data.sources.own import listed_in, paths_of
 from vpet_fast.data.splits import TEST, TRAIN, VALIDATION
 from vpet_fast.data.tables import path_cell, read_csv, title_rows, write_rows
-from vpet_fast.errors import VPetError
+from vpet_fast.errors import VPetError, exists
 
 SPLIT_CELLS = {TRAIN: "", VALIDATION: "val", TEST: "test"}
 LOCK_SECONDS = 20
@@ -59,7 +59,7 @@ class LabelFile:
         self.entries: Entries = {}
         self.restored = 0
         with self._locked():
-            if not path.exists():  # The user has started again.
+            if not exists(path):  # The user has started again.
                 self._history_file.unlink(missing_ok=True)
         self.update()
 
@@ -102,7 +102,7 @@ class LabelFile:
     def _read(self) -> None:
         """Brings the fields up to date, and puts back the rows that a save of an older copy has dropped."""
         content = _bytes(self._real)
-        size = self._history_file.stat().st_size if self._history_file.exists() else 0
+        size = self._history_file.stat().st_size if exists(self._history_file) else 0
         if (content, size) == (self._content, self._history_size):
             return
         if content and abs(time.time() - self._real.stat().st_mtime) < QUIET_SECONDS:

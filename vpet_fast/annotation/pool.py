@@ -20,7 +20,7 @@ from vpet_fast.data.sources.listing import ListedImage, class_names
 from vpet_fast.data.splits import TRAIN, UNLABELED
 from vpet_fast.data.tables import path_cell
 from vpet_fast.data.walk import absolute
-from vpet_fast.errors import VPetError
+from vpet_fast.errors import VPetError, exists
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def own_root(dataset: str | Path) -> Path | None:
     if not isinstance(dataset, str | os.PathLike) or os.fspath(dataset) in ("digits", *BENCHMARK):
         return None
     path = absolute(dataset)
-    return path if path.exists() and not lists.layout_of(path) else None
+    return path if exists(path) and not lists.layout_of(path) else None
 
 
 def check_seed(seed: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vpet_fast.data.splits import some
-from vpet_fast.errors import VPetError
+from vpet_fast.errors import VPetError, exists
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -73,7 +73,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]], passed: PassedOver | No
                     yield Path(file)
                 elif passed:
                     passed.files.append(file)
-        elif path.exists():
+        elif exists(path):
             yield path
         else:
             raise VPetError(f"{path}: no such file or folder")

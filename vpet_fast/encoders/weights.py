@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vpet_fast import hub
 from vpet_fast.encoders.sources import ModelSource
-from vpet_fast.errors import VPetError
+from vpet_fast.errors import VPetError, exists
 
 
 def random(source: ModelSource, image_size: int) -> Any:
@@ -29,7 +29,7 @@ def from_file(source: ModelSource, path: Path) -> Any:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    if not path.is_file():
+    if not exists(path) or not path.is_file():
         raise VPetError(f"{path}: no such weights file")
     try:
         return _fill(source.build(), load_file(path), path)

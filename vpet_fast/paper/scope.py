@@ -80,7 +80,7 @@ def _numbers(what: str, choice: Choice) -> tuple[int, ...]:
 
 
 def _exists(name: str) -> bool:
-    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on odd names)
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on an unknown ~user)
 
 
 def _teachers(rows: tuple[str, ...], usual: tuple[str, ...]) -> tuple[str, ...]:

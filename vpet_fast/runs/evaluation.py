@@ -12,7 +12,7 @@ from tqdm import tqdm
 from vpet_fast.data import Unreadable
 from vpet_fast.data.sources.catalog import read_path
 from vpet_fast.data.splits import TEST, UNLABELED, Splits, some
-from vpet_fast.errors import VPetError
+from vpet_fast.errors import VPetError, exists
 from vpet_fast.runs.scorecard import Scorecard, accuracy_of
 from vpet_fast.runs.seen import Seen
 
@@ -24,7 +24,7 @@ def read(data: str | os.PathLike[str], path_column: str | None, label_column: st
     """Reads a folder or a label table without a cache. The arguments are `Classifier.evaluate`'s."""
     if not isinstance(data, str | os.PathLike):
         raise VPetError(f"the data must be the path of a folder or a label table, not {type(data).__name__}")
-    if not Path(data).expanduser().exists():
+    if not exists(Path(data).expanduser()):
         raise VPetError(f"{data}: no such folder or label table")
     with tempfile.TemporaryDirectory() as index:
         return read_path(data, Path(index), path_column=path_column, label_column=label_column)

@@ -1,5 +1,6 @@
 """The files of a run folder, and the checks that its readers and writers share. Needs no PyTorch."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -46,7 +47,8 @@ def check_writable(folder: Path) -> None:
     try:
         if not nearest.is_dir():
             raise VPetError(f"cannot write in {folder}: {nearest} is not a folder")
-        folder.exists()  # raises if no folder can have this name
+        with contextlib.suppress(FileNotFoundError):
+            folder.stat()  # raises if no folder can have this name
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise VPetError(f"cannot write in {folder}: {error.strerror}") from error

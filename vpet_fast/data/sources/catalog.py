@@ -14,7 +14,7 @@ from vpet_fast.data.sources import benchmark, hub, lists, memory, own, shards
 from vpet_fast.data.sources.benchmark import BENCHMARK
 from vpet_fast.data.sources.label_tables import Columns
 from vpet_fast.data.splits import TRAIN, UNLABELED, Splits, some
-from vpet_fast.errors import VPetError
+from vpet_fast.errors import VPetError, exists
 
 StrPath = str | os.PathLike[str]
 
@@ -86,7 +86,7 @@ def read_path(
         label_column: The column of a label table that holds the labels.
     """
     path, columns = _absolute(name), Columns(path_column, label_column)
-    if path.is_file():
+    if exists(path) and path.is_file():
         return own.read_table(path, columns, cache_dir)
     if path.is_dir():
         if (layout := lists.layout_of(path)) is None:
