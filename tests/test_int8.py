@@ -19,7 +19,7 @@ from vpet_kernels.cpu import quantized
 from vpet_kernels.cpu.packed import Packed
 
 RUNTIME = Runtime.on("cpu")
-needs_vnni = pytest.mark.skipif(not RUNTIME.quantizes, reason="needs VNNI")
+needs_int8 = pytest.mark.skipif(not RUNTIME.quantizes, reason="needs AVX2")
 
 
 @pytest.fixture(params=["dino", "clip", "dinov3", "dinov3-plus", "dinov2-giant"])
@@ -48,7 +48,7 @@ def test_the_rotation_alone_changes_no_feature(backbone, monkeypatch):
     assert not torch.allclose(integer.rotation(32), torch.eye(32), atol=0.3)
 
 
-@needs_vnni
+@needs_int8
 @pytest.mark.parametrize("peft", ["lora", "bitfit"])
 def test_integers_stay_close_to_floats_with_a_merged_tuner(backbone, peft):
     rng = torch.Generator().manual_seed(0)
@@ -64,7 +64,7 @@ def test_integers_stay_close_to_floats_with_a_merged_tuner(backbone, peft):
     assert (ours - expected).norm() < 0.05 * expected.norm() < (features(exact) - expected).norm()
 
 
-@needs_vnni
+@needs_int8
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.integers(1, 70), st.sampled_from([16, 40, 384]), st.floats(-6, 6), st.booleans())
 def test_a_layer_follows_any_rows_scale(rows, width, power, after_gelu):
@@ -81,7 +81,7 @@ def test_a_layer_follows_any_rows_scale(rows, width, power, after_gelu):
     ).all()
 
 
-@needs_vnni
+@needs_int8
 @pytest.mark.parametrize("activation", [F.gelu, encoders.ACTIVATIONS["quick_gelu"]])
 def test_an_mlp_clips_no_row_that_its_first_call_did_not_foresee(activation):
     rng = torch.Generator().manual_seed(0)
@@ -96,14 +96,21 @@ def test_an_mlp_clips_no_row_that_its_first_call_did_not_foresee(activation):
     assert ((found - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
 
 
-@needs_vnni
+@needs_int8
+def test_the_largest_codes_overflow_no_sum():
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    found = quantized.AnyInput(x.repeat(8, 1))(x.clone(), None)
+    torch.testing.assert_close(found, x @ x.repeat(8, 1).T)
+
+
+@needs_int8
 def test_a_standard_input_is_clipped_and_never_wraps_round():
     x = torch.tensor([-1e6, -5, -1, 0, 0.5, 5, 1e6]).repeat(16, 1).T.contiguous()
     found = quantized.StandardInput(torch.eye(16), torch.float32)(x, None)
     torch.testing.assert_close(found, x.clamp(-128 / 30, 127 / 30), atol=0.02, rtol=0)
 
 
-@needs_vnni
+@needs_int8
 def test_only_the_default_recipe_uses_integers_and_its_test_figure_is_of_floats(
     class_folders, tiny_dino, tmp_path
 ):

@@ -116,7 +116,7 @@ def embed(
         image_size: the side that images are resized to.
         value_range: the sample values, as (low, high), that become black and white in images of more than
             8 bits; by default they are chosen from `images`.
-        precision: "auto" for the device's fastest, which on a CPU with VNNI is int8; "fp32" is exact.
+        precision: "auto" for the device's fastest, which on an x86 CPU is int8; "fp32" is exact.
         engine: "auto", or "plain" for no fast path.
         devices: such as "cuda:0,cuda:2" or "cpu"; by default every GPU, or else the CPU.
         slurm: sbatch's options as "NAME=VALUE ...", to run on Slurm.

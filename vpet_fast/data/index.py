@@ -41,7 +41,7 @@ def hash_files(paths: Sequence[str], root: Path, cache_dir: Path) -> tuple[np.nd
     stamps = np.array([stamp(path) for path in paths], HASH)
     hashes = np.array([known.get(mark, NO_CONTENT) for mark in stamps.tolist()], HASH)
     unknown = np.flatnonzero(hashes == NO_CONTENT)
-    batches = [unknown[start : start + 64] for start in range(0, len(unknown), 64)]
+    batches = [unknown[start : start + 64].tolist() for start in range(0, len(unknown), 64)]
     found = parallel_map(lambda rows: [_hash_file(paths[row]) for row in rows], batches)
     for rows, batch in zip(batches, found, strict=True):
         hashes[rows] = batch

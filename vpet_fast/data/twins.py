@@ -46,7 +46,9 @@ def pixel_digests(
     if not left.any():
         return np.zeros((len(facts), 2), np.uint64)
     _, first, group = np.unique(shapes, return_index=True, return_inverse=True)
-    mixed = left & np.isin(group, group[families != families[first][group]])
+    leading: np.ndarray = families[first]  # the family of each group's first image
+    differing: np.ndarray = families != leading[group]
+    mixed = left & np.isin(group, group[differing])
 
     # 2. The same first rows. Across families, those that are shown count as well as those that are stored.
     altered = survey.measure("altered", mixed & facts["tagged"], np.dtype(bool), _is_altered_jpeg)

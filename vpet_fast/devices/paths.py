@@ -47,7 +47,7 @@ def obstacles(device: torch.device) -> dict[str, str]:
     elif not torch.backends.mkldnn.is_available():
         found["onednn"] = found["cpu-compile"] = found["cpu-int8"] = "this PyTorch has no oneDNN"
     elif not quantized.is_supported():
-        found["cpu-int8"] = "this CPU has no AVX-512 VNNI"
+        found["cpu-int8"] = "this CPU has no AVX2"
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         found["compile"] = found["cpu-compile"] = "TORCH_COMPILE_DISABLE is set"
     return {path: reason for path in offered(device) if (reason := found.get(path))}

@@ -96,7 +96,8 @@ def strays(features: "np.ndarray | Rows", labeled: np.ndarray, order: np.ndarray
     for _ in range(len(stones)):
         stone = np.where(waiting, gaps, np.inf).argmin()
         waiting[stone] = False
-        np.minimum(gaps, np.maximum(gaps[stone], steps[stone]), out=gaps)
+        by_way_of_it: np.ndarray = steps[stone].clip(min=gaps[stone])
+        np.minimum(gaps, by_way_of_it, out=gaps)
 
     def gaps_of_all() -> Iterator[Tensor]:
         for start in range(0, len(features), _ROWS):

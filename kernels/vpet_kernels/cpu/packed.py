@@ -38,8 +38,9 @@ def _product(weight: Tensor) -> Callable[..., Tensor]:
 class IntegerWeight:
     """A weight as signed bytes in oneDNN's layout, with a scale for each output."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.steps = (weight.float().abs().amax(1) / 127).clamp(min=1e-30)
+    def __init__(self, weight: Tensor, levels: int = 127) -> None:
+        """`levels` is the code of each output's largest weight."""
+        self.steps = (weight.float().abs().amax(1) / levels).clamp(min=1e-30)
         codes = (weight / self.steps[:, None]).round().to(torch.int8).contiguous()
         self.laid_out = torch.ops.onednn.qlinear_prepack(weight=codes, x_shape=[_ROWS, weight.shape[1]])
         self.offsets = torch.zeros(len(weight), dtype=torch.int64)

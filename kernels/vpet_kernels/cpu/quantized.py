@@ -1,4 +1,4 @@
-"""Linear layers for inference in 8-bit integers, which a CPU with VNNI multiplies at twice the rate of bf16.
+"""Linear layers for inference in 8-bit integers, which an x86 CPU multiplies at twice the rate of floats.
 
 Weights have a scale for each output. Inputs become bytes without a cast from floats, which is slow: just
 above 2^23 a float32 is a whole number, and its low byte is that number less 2^23.
@@ -24,8 +24,8 @@ _HIDDEN_VALUES = 2**20  # floats at once, which stay in cache
 
 
 def is_supported() -> bool:
-    """True if this CPU sums products of bytes in 32 bits. Without VNNI they would overflow."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    """True if this CPU has vector instructions for products of bytes."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
 
 
 def _low_bytes(x: Tensor) -> Tensor:
@@ -36,7 +36,8 @@ class _Quantized(Packed):
     """A layer that keeps only its weight's codes, and has no backward pass."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.codes = IntegerWeight(weight)
+        # Without VNNI, pairs of products are summed in 16 bits, which 2 x 255 x 64 just fits.
+        self.codes = IntegerWeight(weight, 127 if torch.cpu._is_vnni_supported() else 64)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self.forward(x.contiguous(), bias)

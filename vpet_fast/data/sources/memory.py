@@ -78,7 +78,7 @@ def is_missing(value: Any) -> bool:
 
 def label_text(value: Any) -> str:
     """The name of the class `value`. A column with empty cells holds whole numbers as floats."""
-    whole = isinstance(value, float | np.floating) and value.is_integer()
+    whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return str(int(value) if whole else value)
 
 
