@@ -119,9 +119,9 @@ class BackgroundEmbedding:
     def _is_due(self, urgent_left: bool) -> bool:
         """True if there is enough that is new for a snapshot."""
         if self.snapshot is None:
-            return self._seconds >= FIRST_SECONDS or self.seen.sum() >= FIRST_IMAGES
+            return self._seconds >= FIRST_SECONDS or bool(self.seen.sum() >= FIRST_IMAGES)
         waiting = not urgent_left and not self._published[self.urgent].all()
-        return waiting or self.seen.sum() >= GROWTH * self._published.sum()
+        return waiting or bool(self.seen.sum() >= GROWTH * self._published.sum())
 
     def _add(self, embedder: Embedder, images: Images, rows: np.ndarray) -> None:
         features, read, skipped = embedder(images)

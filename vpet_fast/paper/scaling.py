@@ -28,7 +28,8 @@ def subsets(families: Sequence[Family], size: int, seed: int) -> list[tuple[Fami
     rng = np.random.default_rng([seed, size])
     drawn: dict[tuple[Family, ...], None] = {}
     while len(drawn) < min(SUBSETS, math.comb(len(families), size)):
-        drawn[tuple(families[i] for i in sorted(rng.choice(len(families), size, replace=False)))] = None
+        chosen = rng.choice(len(families), size, replace=False).tolist()
+        drawn[tuple(families[i] for i in sorted(chosen))] = None
     return list(drawn)
 
 
