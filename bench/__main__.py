@@ -211,7 +211,7 @@ def commands(bench: Bench, images: int, pretrained: bool) -> Results:
 @command
 def kernels(bench: Bench) -> Results:
     """Each kernel against its compiled reference, in GB a second. On a CPU, ours is the eager reference."""
-    from bench.kernels import MEMORY_BOUND, contenders
+    from bench.kernels import contenders
     from vpet_kernels.checks import OPS
 
     runtime = bench.runtime
@@ -220,7 +220,8 @@ def kernels(bench: Bench) -> Results:
     for name in OPS:
         ours, peer, moved = contenders(name, runtime.device, runtime.dtype, bench.encoder.arch.width)
         sides = {"ours": Contender(ours, moved / 1e9), "peer": Contender(peer, moved / 1e9)}
-        sides |= {"copy": copy} if name in MEMORY_BOUND else {}
+        if name not in ("lora", "expected_mi"):  # the others are bound by memory
+            sides["copy"] = copy
         yield f"kernel {name}", race(sides, runtime, bench.rounds)
 
 

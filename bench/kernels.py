@@ -10,7 +10,6 @@ from torch import Tensor
 from vpet_kernels import checks
 
 _TRAINING = checks.REALISTIC._replace(trials=12)  # deep enough for the GPU, not the host, to set the pace
-MEMORY_BOUND = ("adapter", "norm", "residual", "contingency", "dispersion")
 _VALIDATION = checks.REALISTIC._replace(trials=24, rows=17_401)  # SUN397
 
 
@@ -23,7 +22,10 @@ class Contenders(NamedTuple):
 
 
 def contenders(name: str, device: torch.device, dtype: torch.dtype, width: int) -> Contenders:
-    """Forward and, where there is one, backward pass of an operation in `checks.OPS`; one trial on a CPU."""
+    """Forward and, where there is one, backward pass of an operation in `checks.OPS`; one trial on a CPU.
+
+    Of these, `lora` includes its frozen product and `expected_mi` is arithmetic: memory bounds neither.
+    """
     size = (_TRAINING if name in checks.TRAINING_OPS else _VALIDATION)._replace(width=width)
     arguments = checks.example(
         name, device, dtype, size if device.type == "cuda" else size._replace(trials=1)
@@ -38,10 +40,8 @@ def contenders(name: str, device: torch.device, dtype: torch.dtype, width: int) 
     if name in checks.TRAINING_OPS:
         # Backward reads the upstream gradient and each input again, and writes the input's gradient.
         # That of `base` is the upstream gradient itself.
-        upstream = torch.randn_like(out[0] if isinstance(out, tuple) else out)
+        upstream = torch.randn_like(out)
         moved += [upstream, *2 * [x for key, x in checks.differentiable(arguments).items() if key != "base"]]
-    if name == "residual":  # its backward pass reads neither input, and passes the gradient of x through
-        moved = 5 * [out]
 
     run = partial(checks.evaluate, arguments=arguments, upstream=upstream)
     peer = torch.compile(reference, dynamic=False)

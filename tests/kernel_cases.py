@@ -5,7 +5,6 @@ import torch
 
 from vpet_kernels import checks, dispatch
 from vpet_kernels.checks import SMALL, TRAINING_OPS
-from vpet_kernels.mlp import ACTIVATIONS
 from vpet_kernels.noise import Mask
 from vpet_kernels.triton import lowrank
 
@@ -14,12 +13,7 @@ NATIVE_BF16 = not dispatch.INTERPRETED and torch.cuda.is_bf16_supported(includin
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * NATIVE_BF16  # the interpreter's bf16 is wrong
 SHARED = {"weight", "bias", "col_scale"}
 
-HOPPER = dispatch.use_hopper_tiles(torch.empty(0, dtype=torch.float16, device=DEVICE))
-OPS = [name for name in checks.OPS if HOPPER or name not in ("attention", "mlp")]
-
-low_rank_ops = pytest.mark.parametrize("name", ["lora", "adapter"])
-training_ops = pytest.mark.parametrize("name", [name for name in OPS if name in TRAINING_OPS])
-on_hopper = pytest.mark.skipif(not HOPPER, reason="this card uses PyTorch's own")
+training_ops = pytest.mark.parametrize("name", TRAINING_OPS)
 
 
 def example(name, dtype=torch.float16, **size):
@@ -30,10 +24,9 @@ def run(name, arguments):
     return checks.evaluate(checks.implementations(name)[0], arguments)
 
 
-def assert_right(name, arguments, fused=True):
-    with dispatch.without([]):
-        result = checks.compare(name, arguments)
-        assert result.ok and ("triton" in dispatch.used()) == fused, result
+def assert_right(name, arguments):
+    result = checks.compare(name, arguments)
+    assert result.path == "triton" and result.ok, result
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +39,7 @@ def poisoned_memory():
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, dtype) for name in OPS for dtype in (DTYPES if name in TRAINING_OPS else DTYPES[:1])],
+    [(name, dtype) for name in checks.OPS for dtype in (DTYPES if name in TRAINING_OPS else DTYPES[:1])],
     ids=str,
 )
 def test_equals_float64(name, dtype):
@@ -54,7 +47,7 @@ def test_equals_float64(name, dtype):
     assert result.path == "triton" and result.ok, result
 
 
-@low_rank_ops
+@training_ops
 @pytest.mark.parametrize(
     ("trials", "rows", "width", "rank"),
     [
@@ -67,40 +60,7 @@ def test_equals_float64(name, dtype):
     ],
 )
 def test_shapes(name, trials, rows, width, rank):
-    assert_right(name, example(name, trials=trials, rows=rows, width=width, rank=rank), rank <= 64)
-
-
-@on_hopper
-@pytest.mark.parametrize(("tokens", "width"), [(2, 16), (64, 32), (65, 128), (113, 16), (197, 64)])
-def test_attention_on_whole_and_ragged_tiles(tokens, width):
-    assert_right("attention", example("attention", rows=tokens, width=width))
-
-
-@on_hopper
-def test_attention_with_scores_far_below_zero():
-    arguments = example("attention", rows=5, width=16)
-    arguments["qkv"].detach()[..., :32] += torch.tensor([7, -7], device=DEVICE).repeat_interleave(16)
-    assert all(x.isfinite().all() for x in run("attention", arguments).values())
-
-
-@on_hopper
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("rows", "width", "gain"), [(1, 8, 1), (70, 72, 1), (9, 16, 30)])
-def test_mlp_activations(activation, rows, width, gain):
-    arguments = example("mlp", rows=rows, width=width) | {"activation": activation}
-    arguments["first"] *= gain
-    assert_right("mlp", arguments)
-
-
-@pytest.mark.parametrize("name", [name for name in OPS if name in ("mlp", "norm")])
-def test_without_biases(name):
-    assert_right(name, {key: None if "bias" in key else x for key, x in example(name).items()})
-
-
-@pytest.mark.parametrize("shape", [(1, 1, 1, 37), (2, 1, 1, 37), (2, 2, 1, 1), (1, 1, 1, 1)])
-def test_every_shape_of_a_residuals_scale(shape):
-    arguments = example("residual", rows=2 * 197)
-    assert_right("residual", arguments | {"scale": arguments["scale"][tuple(map(slice, shape))]})
+    assert_right(name, example(name, trials=trials, rows=rows, width=width, rank=rank))
 
 
 def test_lora_with_many_outputs():
@@ -110,7 +70,7 @@ def test_lora_with_many_outputs():
     assert_right("lora", arguments)
 
 
-@low_rank_ops
+@training_ops
 def test_without_options_or_a_gradient_for_x(name, monkeypatch):
     arguments = example(name)
     arguments |= dict.fromkeys(arguments.keys() & {"bias", "mask", "row_scale", "col_scale"})
@@ -135,7 +95,7 @@ def test_strided_inputs(name, layout):
     assert_right(name, arguments | {key: strided(x) for key, x in checks.differentiable(arguments).items()})
 
 
-@low_rank_ops
+@training_ops
 def test_a_trial_ignores_its_neighbours(name):
     def middle(x):
         return Mask(x.rows[1:2], x.cols[1:2], x.p) if isinstance(x, Mask) else x[1:2]
@@ -171,17 +131,17 @@ def test_a_diverged_adapter_gives_nan():
     assert run("adapter", arguments)["output"].isnan().all()
 
 
-@low_rank_ops
+@training_ops
 def test_operators_are_registered_properly(name):
     *tensors, mask = example(name, rows=3, width=5).values()
     torch.library.opcheck(getattr(torch.ops.vpet, name), (*tensors, *mask))
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name in ("lora", "adapter", "attention", "mlp")])
+@training_ops
 @pytest.mark.parametrize("needs_dx", [True, False])
 def test_compiles_whole(name, needs_dx):
-    arguments = example(name, rows=3, width=16)
-    next(iter(arguments.values())).requires_grad_(needs_dx)
+    arguments = example(name, rows=3, width=5)
+    arguments["x"].requires_grad_(needs_dx)
     backend = "aot_eager" if dispatch.INTERPRETED else "inductor"
     compiled = torch.compile(checks.implementations(name)[0], fullgraph=True, backend=backend)
     torch.testing.assert_close(checks.evaluate(compiled, arguments), run(name, arguments), rtol=0, atol=0)
@@ -195,9 +155,9 @@ if not dispatch.INTERPRETED:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            upstream = torch.randn_like(next(iter(run(name, arguments).values())))
+            upstream = torch.randn_like(run(name, arguments)["output"])
         with torch.cuda.graph(graph, stream=stream):
             replayed = checks.evaluate(op, arguments, upstream)
-        next(iter(arguments.values())).detach().neg_()
+        arguments["x"].detach().neg_()
         graph.replay()
         torch.testing.assert_close(replayed, checks.evaluate(op, arguments, upstream))

@@ -16,7 +16,6 @@ from vpet_kernels import checks, dispatch, lora
 
 CPU = torch.device("cpu")
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one program may have
-HOPPER_ONLY = ("attention", "mlp")
 
 needs_triton = pytest.mark.skipif(not dispatch.HAS_TRITON, reason="Triton is not installed")
 
@@ -72,7 +71,6 @@ def jitted_functions():
 def compile_and_inspect(capability, names, dtype, size):
     from kernel_compiler import compiling, resources
 
-    names = [name for name in names if capability == 90 or name not in HOPPER_ONLY]
     examples = {name: checks.example(name, CPU, dtype, size) for name in names}
     with compiling(capability) as kernels:
         for name, arguments in examples.items():
@@ -92,8 +90,7 @@ def test_every_kernel_compiles(capability, width, rank):
     launched = {kernel.src.fn for kernel in compile_and_inspect(capability, checks.OPS, torch.bfloat16, size)}
     functions = set(jitted_functions())
     called = {f for f in functions for caller in functions - {f} if f.__name__ in caller.fn.__code__.co_names}
-    unused = {f for f in functions if capability != 90 and f.__module__.endswith(HOPPER_ONLY)}
-    assert launched == functions - called - unused
+    assert launched == functions - called
 
 
 @needs_triton

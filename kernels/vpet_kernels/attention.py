@@ -4,36 +4,21 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vpet_kernels.cpu.attention import by_products
-from vpet_kernels.dispatch import HAS_TRITON, allows, may_branch, use_hopper_tiles
+from vpet_kernels.dispatch import allows, may_branch
 from vpet_kernels.linear import Linear, linear
 
-if HAS_TRITON:
-    from vpet_kernels.triton.attention import fused
 
-_SHORT = 512  # tokens; a library wastes little on padding longer sequences
-
-
-def _split(qkv: Tensor, heads: int) -> list[Tensor]:
-    """Packed [B, N, 3D] -> queries, keys and values, [B, H, N, d] each."""
-    return [part.transpose(1, 2) for part in qkv.unflatten(-1, (3, heads, -1)).unbind(2)]
-
-
-def reference(qkv: Tensor, heads: int) -> Tensor:
-    """`attention` in plain PyTorch."""
-    q, k, v = _split(qkv, heads)
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-
-
-def attention(qkv: Tensor, heads: int, class_only: bool = False) -> Tensor:
+def attention(qkv: Tensor, heads: int, class_only: bool) -> Tensor:
     """Packed [B, N, 3D] -> [B, N, D], or [B, 1, D] if only the class token's result is needed."""
+    packed = qkv.unflatten(-1, (3, heads, -1))  # [B, N, 3, H, d]
+    if may_branch(qkv) and not class_only and allows("cpu-attention"):
+        return by_products(packed).flatten(2)
+    q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
     if class_only:  # plain products: cuDNN has been reported to give NaN gradients for a single query
-        q, k, v = _split(qkv, heads)
-        return (((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
-    if use_hopper_tiles(qkv) and qkv.shape[1] <= _SHORT and qkv.shape[2] // (3 * heads) in (16, 32, 64):
-        return fused(qkv, heads)
-    if may_branch(qkv) and allows("cpu-attention"):
-        return by_products(qkv.unflatten(-1, (3, heads, -1))).flatten(2)
-    return reference(qkv, heads)
+        out = ((q[:, :, :1] * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+    else:
+        out = F.scaled_dot_product_attention(q, k, v)
+    return out.transpose(1, 2).flatten(2)
 
 
 def class_attention(x: Tensor, qkv: Linear, heads: int) -> Tensor:

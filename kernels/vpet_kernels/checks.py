@@ -22,11 +22,6 @@ class Size(NamedTuple):
     rank: int
     classes: int
 
-    @property
-    def images_and_tokens(self) -> tuple[int, int]:
-        """The rows as whole images of ViT-B/16, or else as one image."""
-        return (1, self.rows) if self.rows % 197 else (self.rows // 197, 197)
-
 
 SMALL = Size(trials=2, rows=45, width=37, rank=5, classes=7)
 REALISTIC = Size(trials=2, rows=32 * 197, width=768, rank=16, classes=397)
@@ -89,44 +84,6 @@ def _adapter(draw: _Draw) -> Arguments:
     }
 
 
-def _attention(draw: _Draw) -> Arguments:
-    head = min(64, 2 ** (draw.size.width.bit_length() - 1))
-    heads = draw.size.width // head
-    qkv = draw.trainable(*draw.size.images_and_tokens, 3 * heads * head)
-    return {"qkv": qkv.detach().flatten(0, 1).requires_grad_(), "heads": heads}
-
-
-def _mlp(draw: _Draw) -> Arguments:
-    width = draw.size.width // 8 * 8
-    return {
-        "x": draw.trainable(draw.size.rows, width),
-        "first": draw.normal(4 * width, width, fan_in=width),
-        "first_bias": draw.normal(4 * width),
-        "second": draw.normal(width, 4 * width, fan_in=4 * width),
-        "second_bias": draw.normal(width),
-        "activation": "gelu",
-    }
-
-
-def _norm(draw: _Draw) -> Arguments:
-    _, rows, width, _, _ = draw.size
-    return {
-        "x": draw.trainable(rows, width),
-        "weight": draw.normal(width),
-        "bias": draw.normal(width),
-        "eps": 1e-6,
-    }
-
-
-def _residual(draw: _Draw) -> Arguments:
-    (images, tokens), width = draw.size.images_and_tokens, draw.size.width
-    return {
-        "x": draw.trainable(images, tokens, width),
-        "branch": draw.trainable(images, tokens, width),
-        "scale": draw.normal(draw.size.trials, images, 1, width),
-    }
-
-
 def _contingency(draw: _Draw) -> Arguments:
     rows, cols = draw.size.classes, draw.size.classes + 1
     return {"first": draw.labels(rows), "second": draw.labels(cols), "rows": rows, "cols": cols}
@@ -142,10 +99,8 @@ def _dispersion(draw: _Draw) -> Arguments:
     return {"points": draw.normal(trials, rows, width).float(), "labels": draw.labels(classes), "k": classes}
 
 
-_BUILDERS = _lora, _adapter, _attention, _mlp, _norm, _residual, _contingency, _expected_mi, _dispersion
-OPS = {build.__name__[1:]: build for build in _BUILDERS}
-# These follow the compute dtype and have gradients; the rest do neither.
-TRAINING_OPS = ("lora", "adapter", "attention", "mlp", "norm", "residual")
+OPS = {build.__name__[1:]: build for build in (_lora, _adapter, _contingency, _expected_mi, _dispersion)}
+TRAINING_OPS = ("lora", "adapter")  # these follow the compute dtype and have gradients; the rest do neither
 
 
 def implementations(name: str) -> tuple[Callable, Callable]:
@@ -167,18 +122,15 @@ def differentiable(arguments: Arguments) -> dict[str, Tensor]:
 def evaluate(op: Callable, arguments: Arguments, upstream: Tensor | None = None) -> dict[str, Tensor]:
     """The outputs of `op` by name, and any gradients. The `upstream` gradient defaults to a seeded one."""
     out = op(**arguments)
-    outputs = (
-        {f"output {index}": x for index, x in enumerate(out)} if isinstance(out, tuple) else {"output": out}
-    )
+    if isinstance(out, tuple):
+        return {f"output {index}": x for index, x in enumerate(out)}
     if not (inputs := differentiable(arguments)):
-        return outputs
+        return {"output": out}
     if upstream is None:  # exact in every dtype, and the same for each trial
-        like = next(iter(outputs.values()))
-        steps = torch.randint(-64, 65, like.shape[1:], generator=torch.Generator().manual_seed(1))
-        upstream = (steps / 64).to(like).expand_as(like)
-    gradients = torch.autograd.grad(out, list(inputs.values()), [upstream] * len(outputs))
-    named = {f"d {key}": x for key, x in zip(inputs, gradients, strict=True)}
-    return {key: x.detach() for key, x in outputs.items()} | named
+        steps = torch.randint(-64, 65, out.shape[1:], generator=torch.Generator().manual_seed(1))
+        upstream = (steps / 64).to(out).expand_as(out)
+    gradients = torch.autograd.grad(out, list(inputs.values()), upstream)
+    return {"output": out.detach()} | {f"d {key}": x for key, x in zip(inputs, gradients, strict=True)}
 
 
 class Result(NamedTuple):

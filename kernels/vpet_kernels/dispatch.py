@@ -80,13 +80,6 @@ def use_triton(device: torch.device) -> bool:
     return HAS_TRITON and (INTERPRETED or device.type == "cuda") and allows("triton")
 
 
-def use_hopper_tiles(x: torch.Tensor) -> bool:
-    """True if `x` goes to the kernels that compete with cuBLAS and cuDNN, which were timed only on Hopper."""
-    if not use_triton(x.device) or x.element_size() != 2:
-        return False
-    return not x.is_cuda or torch.cuda.get_device_properties(x.device).major == 9
-
-
 def may_branch(x: torch.Tensor) -> bool:
     """True if code may depend on the values of `x`. That would stall a GPU, and break a graph or a trace."""
     return x.is_cpu and not torch.compiler.is_compiling()

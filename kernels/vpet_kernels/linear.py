@@ -17,10 +17,6 @@ class Linear(NamedTuple):
     bias: Tensor | None = None  # [O] if frozen, else [T, O]
     packed: Packed | None = None  # a frozen weight's CPU layouts, from `pack`
 
-    @property
-    def frozen(self) -> bool:
-        return self.weight.ndim == 2 and (self.bias is None or self.bias.ndim == 1)
-
 
 class _OneByOne(torch.autograd.Function):
     """x weight^T for heads on a CPU. A batched product's last bits would depend on the size of the stack."""

@@ -104,10 +104,10 @@ class Views:
         if not self.snapshot or not self._guesses:
             return 0, 0
         hashes = self.snapshot.contents
-        rows = rows[~np.isin(hashes[self._places[rows]], hashes[self._places[self._taught]])]
-        return int((self._guesses.classes[self._places[rows], 0] == self.labels.labels[rows]).sum()), len(
-            rows
-        )
+        tested, taught = self._places[rows], self._places[self._taught]
+        fresh = ~np.isin(hashes[tested], hashes[taught])
+        right = self._guesses.classes[tested, 0] == self.labels.labels[rows]
+        return int((right & fresh).sum()), int(fresh.sum())
 
     def _embedded(self, rows: np.ndarray) -> np.ndarray:
         return rows[self._places[rows] >= 0]

@@ -129,10 +129,11 @@ class Places:
     def read(self, name: str, out: np.ndarray) -> np.ndarray:
         """Fills `out` with the images' rows of an array. They must all be readable."""
         for segment, group in self.by_segment():
-            if group[-1] - group[0] == len(group) - 1:  # this saves a copy
-                np.take(segment.array(name), self.rows[group], 0, out[group[0] : group[-1] + 1], "clip")
+            array, rows, first, last = segment.array(name), self.rows[group], int(group[0]), int(group[-1])
+            if last - first == len(group) - 1:  # this saves a copy
+                array.take(rows, 0, out[first : last + 1], "clip")
             else:
-                out[group] = segment.array(name)[self.rows[group]]
+                out[group] = array[rows]
         return out
 
 

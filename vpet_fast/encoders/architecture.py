@@ -4,11 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor
-
-from vpet_kernels.mlp import ACTIVATIONS
+from torch.nn import functional as F
 
 Weights = dict[str, Tensor]
 ROPE = "rope"  # a fused ViT's table of rotary positions, which is stored among its weights
+
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

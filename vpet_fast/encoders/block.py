@@ -13,7 +13,6 @@ from vpet_kernels import noise
 from vpet_kernels.cpu.packed import Packed
 from vpet_kernels.dispatch import may_branch
 from vpet_kernels.linear import Linear, linear
-from vpet_kernels.residual import residual
 
 DROPOUT = 0.1
 _DRAW = 2**22  # positions of a key's stream between draws
@@ -120,7 +119,7 @@ class Block:
 
     def add_branch(self, x: Tensor, branch: Tensor, layer_scale: str) -> Tensor:
         """x + branch, both [T, B, N, D], through the layer scale "ls1" or "ls2" and a drop-path draw."""
-        return residual(x, branch, self._scale(layer_scale, self.survival(x.shape[1]), x.dtype))
+        return _add(x, branch, self._scale(layer_scale, self.survival(x.shape[1]), x.dtype))
 
     def run_branch(
         self, x: Tensor, layers: Callable[[Tensor], Tensor], inputs: Tensor, layer_scale: str
@@ -135,4 +134,8 @@ class Block:
                 branch = layers(inputs.index_select(1, images))
                 self.present = None
                 return x.index_add(1, images, branch * scale[:, images])
-        return residual(x, layers(inputs), scale)
+        return _add(x, layers(inputs), scale)
+
+
+def _add(x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+    return x + branch if scale is None else torch.addcmul(x, branch, scale)

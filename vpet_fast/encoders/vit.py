@@ -8,32 +8,26 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vpet_fast.devices import Runtime
-from vpet_fast.encoders.architecture import ROPE, Backbone, ViTArchitecture, Weights
+from vpet_fast.encoders.architecture import ACTIVATIONS, ROPE, Backbone, ViTArchitecture, Weights
 from vpet_fast.encoders.base import Encoder, FrozenPrefix
 from vpet_fast.encoders.block import Block, SharedDraws
 from vpet_kernels.attention import attention, class_attention
 from vpet_kernels.cpu.mlp import frozen_mlp, is_fused
 from vpet_kernels.cpu.packed import Packed, pack
 from vpet_kernels.linear import Linear, linear, per_trial
-from vpet_kernels.mlp import ACTIVATIONS, has_kernel, mlp
-from vpet_kernels.norm import norm
 
 if TYPE_CHECKING:
     from vpet_fast.tuners import Tuner
 
-_MLP = "mlp.fc1", "mlp.fc2"
 
-
-def _norm(block: Block, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The residual stream to go on with, and its LayerNorm."""
+def _norm(block: Block, name: str, x: Tensor) -> Tensor:
     weight, bias, _ = block.layer(name)
     shape, eps = x.shape[-1:], block.arch.eps
-    if weight.ndim == 1 and (bias is None or bias.ndim == 1):
-        return norm(x, weight, bias, eps)
+    if bias is None or weight.ndim == bias.ndim == 1:
+        return F.layer_norm(x, shape, weight, bias, eps)
     if len(x) == 1:
-        return x, F.layer_norm(x, shape, weight.flatten(), None if bias is None else bias.flatten(), eps)
-    standard, weight = F.layer_norm(x, shape, eps=eps), per_trial(weight, x.ndim)
-    return x, standard * weight if bias is None else torch.addcmul(per_trial(bias, x.ndim), standard, weight)
+        return F.layer_norm(x, shape, weight.flatten(), bias.flatten(), eps)
+    return torch.addcmul(per_trial(bias, x.ndim), F.layer_norm(x, shape, eps=eps), per_trial(weight, x.ndim))
 
 
 def run_stem(pixels: Tensor, arch: ViTArchitecture, frozen: Weights, params: Weights) -> Tensor:
@@ -54,7 +48,7 @@ def run_stem(pixels: Tensor, arch: ViTArchitecture, frozen: Weights, params: Wei
     x = x + tokens("pos_embed") if positions == arch.grid**2 else x
     x = torch.cat([*(tokens(name) for name in ("cls_token", "reg_token") if name in frozen), x], 2)
     x = x + tokens("pos_embed") if positions == arch.tokens else x
-    return _norm(stem, "norm_pre", x)[1] if "norm_pre.weight" in frozen else x
+    return _norm(stem, "norm_pre", x) if "norm_pre.weight" in frozen else x
 
 
 def run_block(x: Tensor, block: Block, tuner: "Tuner") -> Tensor:
@@ -65,11 +59,11 @@ def run_block(x: Tensor, block: Block, tuner: "Tuner") -> Tensor:
 
 def _through_mlp(x: Tensor, block: Block, tuner: "Tuner") -> tuple[Tensor, Tensor, Tensor]:
     """The residual stream before the MLP, the MLP's input, and the stream after it."""
-    tokens, normed = _norm(block, "norm1", tuner.enter(block, x))
-    x = _kept(block, tokens)
+    tokens = tuner.enter(block, x)
+    x, normed = _kept(block, tokens), _norm(block, "norm1", tokens)
     attended = block.run_branch(x, lambda y: _attention(y, block, tuner), normed, "ls1")
     x = tuner.beside_attention(block, x, _kept(block, normed), attended)
-    x, normed = _norm(block, "norm2", x)
+    normed = _norm(block, "norm2", x)
     return x, normed, block.run_branch(x, lambda y: _mlp(y, block, tuner), normed, "ls2")
 
 
@@ -113,12 +107,8 @@ def _mlp(x: Tensor, block: Block, tuner: "Tuner") -> Tensor:
         hidden = F.silu(gate) * value
     else:
         activation = ACTIVATIONS[block.arch.activation]
-        first, second = (block.layer(name) for name in _MLP)
-        if not any(tuner.wraps(name) for name in _MLP):
-            if has_kernel(x, first, second):
-                return mlp(x, first.weight, first.bias, second.weight, second.bias, block.arch.activation)
-            if is_fused(first) and is_fused(second):
-                return frozen_mlp(x, first, activation, second)
+        if all(is_fused(block.layer(name)) and not tuner.wraps(name) for name in ("mlp.fc1", "mlp.fc2")):
+            return frozen_mlp(x, block.layer("mlp.fc1"), activation, block.layer("mlp.fc2"))
         hidden = activation(tuner.linear(block, "mlp.fc1", x))
     return tuner.linear(block, "mlp.fc2", hidden)
 
@@ -243,5 +233,5 @@ class FusedViT(Encoder):
     def _pool(self, x: Tensor, params: Weights) -> Tensor:
         final = Block(self.arch, self.outer | params, {})
         if self.arch.mean_pooled:
-            return _norm(final, "norm", x[:, :, self.arch.prefix :].float())[1].mean(2)
-        return _norm(final, "norm", x[:, :, 0].float())[1]
+            return _norm(final, "norm", x[:, :, self.arch.prefix :].float()).mean(2)
+        return _norm(final, "norm", x[:, :, 0].float())

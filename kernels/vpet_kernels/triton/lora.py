@@ -22,8 +22,7 @@ from torch import Tensor
 from vpet_kernels.dispatch import launching
 from vpet_kernels.noise import Mask, threshold
 from vpet_kernels.triton import lowrank
-from vpet_kernels.triton.lowrank import dot, kept, locate, stacked
-from vpet_kernels.triton.tiles import dense, load_tile, store_tile
+from vpet_kernels.triton.lowrank import dense, dot, kept, load_tile, locate, stacked, store_tile
 
 _ALIGN = tl.constexpr(64)  # widened rows start on 128 bytes and fill whole steps of cuBLAS's inner loop
 

@@ -19,7 +19,6 @@ import triton.language as tl
 from torch import Tensor
 
 from vpet_kernels.noise import threshold
-from vpet_kernels.triton.tiles import dense, load_tile, store_tile
 
 MAX_RANK = 64  # above it the accumulators outgrow the registers, and plain products are no longer thin
 _SPLIT = 256  # rows in one part of a parameter's gradient: 150 programs for 32 images of ViT-B/16
@@ -38,6 +37,23 @@ def stacked(w: Tensor) -> tuple[Tensor, int]:
     """A [T, ...] trainable as the kernels take it: contiguous within a trial, and its stride over trials."""
     w = w if w[0].is_contiguous() else w.contiguous()
     return w, w.stride(0)
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+@triton.jit
+def load_tile(ptr, i, j, rows, cols, stride):
+    """Elements (i, j) of a row-major matrix; zero outside its `rows` x `cols`."""
+    inside = (i < rows)[:, None] & (j < cols)[None, :]
+    return tl.load(ptr + (i[:, None] * stride + j[None, :]), inside, other=0.0)
+
+
+@triton.jit
+def store_tile(ptr, i, j, rows, cols, stride, tile):
+    inside = (i < rows)[:, None] & (j < cols)[None, :]
+    tl.store(ptr + (i[:, None] * stride + j[None, :]), tile.to(ptr.dtype.element_ty), inside)
 
 
 @triton.jit
