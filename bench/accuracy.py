@@ -105,10 +105,8 @@ def measure(
     with contextlib.closing(open_launcher(Cache(cache))) as launcher:
         scheduler = Scheduler(launcher, progress=False)
         for variant, name, seed, argument in itertools.product(case, recipe, range(seeds), data):
-            plain, settings = (
-                open_argument(argument, seed, cache),
-                recipes.resolve(seed=seed, **RECIPES[name]),
-            )
+            plain = open_argument(argument, seed, cache)
+            settings = recipes.resolve(seed=seed, **RECIPES[name])
             row = _run(scheduler, cases[variant](plain), settings, SKEWS.get(variant, 1.0))
             yield {"data": plain.name, "case": variant, "recipe": name, "seed": seed} | row
 

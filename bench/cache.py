@@ -41,10 +41,8 @@ def _seconds(function: Callable[[], object]) -> float:
 @click.option("--additions", default=1000, show_default=True, help="Of 10 images each.")
 def million(count: int, additions: int) -> None:
     """Opens and reads made-up features in a new `Cache`, before and after many small additions."""
-    everything, backbone = (
-        Images.placeholder(count + 10 * additions, "x"),
-        encoders.refer("dinov2-s@random", 112, "backbone"),
-    )
+    everything = Images.placeholder(count + 10 * additions, "x")
+    backbone = encoders.refer("dinov2-s@random", 112, "backbone")
     rows = np.random.default_rng(0).normal(size=(segments.ROWS, backbone.arch.width)).astype(np.float16)
     with tempfile.TemporaryDirectory() as folder:
         job, done = Features(backbone, "bf16", Pixels(everything, 112)), 0
@@ -77,12 +75,10 @@ def million(count: int, additions: int) -> None:
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the images and the cache here.")
 def additions(photos: Path, count: int, preset: str, folder: Path | None) -> None:
     """A sweep of a pool from the class folders in PHOTOS; with 10 more images; and with more labels."""
-    paths, work, stream, read = (
-        list(find_images([photos])),
-        Counter[str](),
-        InferenceModel.stream,
-        Images.read,
-    )
+    paths = list(find_images([photos]))
+    work = Counter[str]()
+    stream = InferenceModel.stream
+    read = Images.read
     paths = [paths[row] for row in np.random.default_rng(0).permutation(len(paths))]
 
     def counted_stream(model: InferenceModel, pixels: np.ndarray) -> Any:

@@ -109,17 +109,15 @@ def _onnxruntime(path: Path, x: np.ndarray, int8: bool) -> Iterator[tuple[str, F
 
     if int8:
         model, path = onnx.load(path), path.with_stem("int8")
-        del model.graph.value_info[
-            :
-        ]  # the quantiser transposes weights, and would trip over their old shapes
+        # The quantiser transposes weights, and would trip over their old shapes.
+        del model.graph.value_info[:]
         quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True)
     cores = torch.get_num_threads()
     for streams, batch in ((cores, 2), (1, 8)):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = cores // streams
-        options.add_session_config_entry(
-            "session.force_spinning_stop", "1"
-        )  # after a run, for the others' sake
+        # Its threads rest after a run, for the other contenders' sake.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         session, threads = onnxruntime.InferenceSession(path, options), ThreadPoolExecutor(streams)
 
         def run(

@@ -183,10 +183,8 @@ def stored(run: Path, data: str, cache: Path) -> None:
     dataset = open_argument(data, 0, cache)
     dataset = recipes.create_builder(dataset, recipes.resolve(preset="small"), "fp32", weights=False).data
     images = Images.join([_tests(dataset)[0], dataset.validation])
-    shares, truth = (
-        load(run, precision="auto").outputs(images.names)[1],
-        scenarios.hidden_labels(dataset, images),
-    )
+    shares = load(run, precision="auto").outputs(images.names)[1]
+    truth = scenarios.hidden_labels(dataset, images)
     card = Scorecard(dataset.classes, truth, shares.argmax(1), shares.max(1))
     click.echo(f"{dataset.name}: accuracy {100 * card.right.mean():.1f}%, ECE {card.calibration_error:.3f}")
 
@@ -203,10 +201,8 @@ def cost(run: Path, folder: Path) -> None:
             model.save(Path(scratch, str(number)))
         sizes = [file.stat().st_size for file in sorted(Path(scratch).iterdir())]
     click.echo(f"file: {sizes[0] / sizes[1] - 1:+.2%} of {sizes[1] / 1e6:.1f} MB")
-    classifiers, paths = (
-        [Classifier(m, Runtime.on("cpu", "fp32")) for m in models],
-        list(find_images([folder])),
-    )
+    classifiers = [Classifier(m, Runtime.on("cpu", "fp32")) for m in models]
+    paths = list(find_images([folder]))
     for count, repeats in ((1, 300), (32, 30)):
         seconds: tuple[list[float], ...] = [], []
         for _ in range(repeats):

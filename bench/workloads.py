@@ -105,11 +105,9 @@ class Bench:
         self, model: Any, trial: Trial, setup: Setup, data: TrainingData, images: int
     ) -> Contender:
         """One trial, on batches that are already augmented, normalised and on the device."""
-        peer, objective, device = (
-            Peer(model, setup, self.runtime),
-            OBJECTIVES[trial.objective],
-            self.runtime.device,
-        )
+        peer = Peer(model, setup, self.runtime)
+        objective = OBJECTIVES[trial.objective]
+        device = self.runtime.device
         sizes, views = Sizes(self.classes, self.encoder.arch.width, IMAGES), objective.views(trial)
         state = {name: value[None].to(device) for name, value in objective.init_state(sizes).items()}
         extra = {
@@ -121,10 +119,8 @@ class Bench:
         trained = [name for name, view in views.items() if view.grad]
         x = torch.randn(len(trained) * trial.batch, *data.labeled.shape[1:], device=device, dtype=peer.dtype)
         labels = torch.from_numpy(np.resize(data.targets, trial.batch)).to(device)
-        rows, new_epoch = (
-            torch.arange(trial.batch, device=device)[None] % IMAGES,
-            torch.tensor(False, device=device),
-        )
+        rows = torch.arange(trial.batch, device=device)[None] % IMAGES
+        new_epoch = torch.tensor(False, device=device)
 
         def outputs(x: Tensor) -> list[Batch]:
             with peer.autocast():

@@ -63,11 +63,9 @@ def _lora(draw: _Draw) -> Arguments:
 
 def _adapter(draw: _Draw) -> Arguments:
     trials, rows, width, rank, _ = draw.size
-    x, down, bias = (
-        draw.normal(trials, rows, width),
-        draw.trainable(rank, width, fan_in=width),
-        draw.trainable(rank),
-    )
+    x = draw.normal(trials, rows, width)
+    down = draw.trainable(rank, width, fan_in=width)
+    bias = draw.trainable(rank)
     # At the ReLU's kink a rounding error switches a whole gradient on or off: draw such rows again.
     while (near := ((x.float() @ down.float().mT + bias[:, None]).abs() < 0.02).any(-1)).any():
         x[near] = draw.normal(int(near.sum()), width)

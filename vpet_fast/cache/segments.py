@@ -168,10 +168,8 @@ class Table:
             if not (segments := self.segments()):
                 return Places([], np.full(len(hashes), -1), np.zeros(len(hashes), int))
             if not self._index or self._index[0] != segments:
-                images, sizes = (
-                    np.concatenate([s.images for s in segments]),
-                    [len(s.images) for s in segments],
-                )
+                images = np.concatenate([s.images for s in segments])
+                sizes = [len(s.images) for s in segments]
                 which = np.repeat(np.arange(len(segments), dtype=np.int32), sizes)
                 rows = np.concatenate([np.arange(size, dtype=np.int32) for size in sizes])
                 order = images[:, 0].argsort(kind="stable")

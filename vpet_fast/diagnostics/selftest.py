@@ -104,10 +104,8 @@ def _operations(path: str, runtime: Runtime) -> Iterator[checks.Result]:
     elif path == "cpu-attention":
         yield from cpu_checks.attention(runtime.dtype)
     elif path == "cpu-int8" and runtime.quantizes:
-        encoder, pixels = (
-            FusedViT(tiny_backbone(), runtime),
-            torch.from_numpy(_pixels(np.random.default_rng(0))),
-        )
+        encoder = FusedViT(tiny_backbone(), runtime)
+        pixels = torch.from_numpy(_pixels(np.random.default_rng(0)))
         ours, exact = (
             InferenceModel(encoder, TUNERS["linear"], {}, int8)(pixels)[0] for int8 in (True, False)
         )

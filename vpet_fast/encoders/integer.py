@@ -37,10 +37,8 @@ def rotation(width: int) -> Tensor:
 
 def rotated(block: Block) -> Weights:
     """The block's weights for the rotated stream, with its norms and layer scales folded into its layers."""
-    weights, turn = (
-        {n: w for n, w in block.weights.items() if not n.startswith(("ls", "gamma_"))},
-        rotation(block.arch.width),
-    )
+    weights = {n: w for n, w in block.weights.items() if not n.startswith(("ls", "gamma_"))}
+    turn = rotation(block.arch.width)
     for name in block.arch.layers:
         weight, bias, _ = block.layer(name)
         bias = weight.new_zeros(len(weight)) if bias is None else bias
@@ -54,10 +52,9 @@ def rotated(block: Block) -> Weights:
             weight, bias = (weight * gain) @ turn, bias if shift is None else bias + weight @ shift
             weights |= {f"{norm}.weight": torch.ones_like(gain), f"{norm}.bias": torch.zeros_like(gain)}
         if name == "attn.qkv" and not block.arch.rotary:
+            # The keys' bias only adds a constant to a query's scores, and costs them digits.
             bias = bias.clone()
-            bias.chunk(3)[
-                1
-            ].zero_()  # the keys' bias adds a constant to a query's scores, and costs them digits
+            bias.chunk(3)[1].zero_()
         weights |= {f"{name}.weight": weight, f"{name}.bias": bias}
     return weights
 

@@ -204,28 +204,22 @@ def _open_clip(name: str) -> ModelSource:
     plain = {"image_size", "patch_size", "layers", "width", "head_width", "mlp_ratio", "patch_dropout"}
     if "timm_model_name" in vision:
         pool = vision.get("timm_pool")
-        model, arguments = (
-            vision["timm_model_name"],
-            {"global_pool": pool} if pool in ("avg", "map", "token") else {},
-        )
+        model = vision["timm_model_name"]
+        arguments = {"global_pool": pool} if pool in ("avg", "map", "token") else {}
     elif extra := ", ".join(sorted(vision.keys() - plain) if vision.get("patch_size") else ["no patches"]):
         raise VPetError(
             f"backbone 'open_clip:{name}' is not a plain ViT or a timm model: its tower has {extra}"
         )
     else:
-        model, arguments = (
-            "vit_base_patch16_clip_224",
-            {
-                "patch_size": vision["patch_size"],
-                "embed_dim": vision["width"],
-                "depth": vision["layers"],
-                "num_heads": vision["width"] // vision.get("head_width", 64),
-                "mlp_ratio": vision.get("mlp_ratio", 4.0),
-                "act_layer": "quick_gelu"
-                if config.get("quick_gelu") or weights.get("quick_gelu")
-                else "gelu",
-            },
-        )
+        model = "vit_base_patch16_clip_224"
+        arguments = {
+            "patch_size": vision["patch_size"],
+            "embed_dim": vision["width"],
+            "depth": vision["layers"],
+            "num_heads": vision["width"] // vision.get("head_width", 64),
+            "mlp_ratio": vision.get("mlp_ratio", 4.0),
+            "act_layer": "quick_gelu" if config.get("quick_gelu") or weights.get("quick_gelu") else "gelu",
+        }
     repository, _, file = weights.get("hf_hub", "").rpartition("/")
     return ModelSource(
         model,

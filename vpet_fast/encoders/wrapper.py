@@ -81,9 +81,8 @@ class TimmEncoder(Encoder):
 
     def __init__(self, backbone: Backbone, runtime: Runtime) -> None:
         super().__init__(backbone, runtime)
-        self.mean, self.std = 255 * torch.tensor([self.arch.mean, self.arch.std])[..., None, None].to(
-            runtime.device
-        )
+        moments = 255 * torch.tensor([self.arch.mean, self.arch.std], device=runtime.device)
+        self.mean, self.std = moments[..., None, None]
         with torch.random.fork_rng(devices=[]):
             self.model = _prepare(ModelSource(self.arch.timm_model, self.arch.timm_arguments).build())
         self.model.load_state_dict(backbone.state, assign=True)

@@ -40,10 +40,8 @@ class PseudoLabels(Job):
         return lambda rows, logits: ensemble.RULES[self.rule](logits)
 
     def run(self, context: JobContext) -> None:
-        teachers, make = (
-            [outputs.rows(context, "logits") for outputs in self.teachers],
-            self._targets(context),
-        )
+        teachers = [outputs.rows(context, "logits") for outputs in self.teachers]
+        make = self._targets(context)
         count, classes = teachers[0].shape
         step = max(1, _VALUES // (classes * len(teachers)))
         with context.cache.write(self.kind, self.digest) as entry:
@@ -77,10 +75,8 @@ class RefinedLabels(PseudoLabels):
         return 0.3 + 4e-4 * self.teachers[0].count
 
     def _targets(self, context: JobContext) -> Targets:
-        votes, device = (
-            context.read(self.plain, "targets").arrays["targets"],
-            Runtime.on(context.device).device,
-        )
+        votes = context.read(self.plain, "targets").arrays["targets"]
+        device = Runtime.on(context.device).device
         features = [context.read(outputs, "features").arrays["features"] for outputs in self.teachers]
         known = self.rows.values, self.labels.values, votes.shape[1]
         top = Refiner(features, *known, self.shares, self.values, device).refine(votes)

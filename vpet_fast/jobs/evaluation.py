@@ -93,10 +93,8 @@ class HeadOutputs(ModelOutputs):
     inputs: Features | ModelOutputs
 
     def peek(self, context: JobContext, *prefixes: str) -> CacheEntry | None:
-        model, source = (
-            context.peek(self.model, "param/head."),
-            context.peek(self.inputs, self.inputs.as_input),
-        )
+        model = context.peek(self.model, "param/head.")
+        source = context.peek(self.inputs, self.inputs.as_input)
         if not model or not source:
             return None
         features = source.arrays[self.inputs.as_input]

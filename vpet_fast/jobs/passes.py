@@ -75,10 +75,8 @@ class Pass(ByImage):
 
 
 def _run_together(jobs: Sequence[Pass], context: JobContext) -> None:
-    wanted, pixels = (
-        [job.lacking(context) for job in jobs],
-        max((job.pixels for job in jobs), key=lambda p: p.keep),
-    )
+    wanted = [job.lacking(context) for job in jobs]
+    pixels = max((job.pixels for job in jobs), key=lambda p: p.keep)
     chunks = pixels.chunks(np.any(wanted, 0))
     models = [job.load(context) for job in jobs]
     room = pixels.spare_bytes(context) if pixels.keep else -1

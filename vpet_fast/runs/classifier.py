@@ -52,10 +52,8 @@ def load(
         value_range: the sample values, as (low, high), that become black and white in images of more than
             8 bits. The default is the range of the training images.
     """
-    runtime, stored = (
-        Runtime.on(device, choose("precision", precision, PRECISIONS), engine),
-        read_model(source),
-    )
+    runtime = Runtime.on(device, choose("precision", precision, PRECISIONS), engine)
+    stored = read_model(source)
     stored = replace(stored, value_range=parse_value_range(value_range) or stored.value_range)
     # Prediction needs none of these, so a GPU's self-test can leave them out.
     return Classifier(stored, runtime.without("compile", "graphs", "faiss"))

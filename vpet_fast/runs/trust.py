@@ -124,10 +124,8 @@ def familiar(outcome: SweepResult, context: JobContext, backbone: Backbone) -> f
     check_hashes = builder.data.validation.hashes[readable_rows(builder, "validation")]
     if not uses_pool(builder):  # a few labelled images cover too little
         new = ~np.isin(check_hashes, hashes)
-        features, hashes = (
-            np.concatenate([features, checks[new]]),
-            np.concatenate([hashes, check_hashes[new]]),
-        )
+        features = np.concatenate([features, checks[new]])
+        hashes = np.concatenate([hashes, check_hashes[new]])
     # Validation images are often drawn from the pool. Those that set the threshold may take a third of it.
     inside = np.flatnonzero(np.isin(check_hashes, hashes))
     inside = inside[np.argsort(check_hashes[inside], kind="stable")]

@@ -39,9 +39,7 @@ class LoRA(Tuner):
     def merge(self, backbone: Backbone, params: Weights) -> Weights:
         merged = {}
         for prefix, layer in backbone.arch.lora_layers.items():
-            weight, a, b = (
-                backbone.state[f"{layer}.weight"],
-                *(params[f"{prefix}.lora.{side}"] for side in "ab"),
-            )
+            weight = backbone.state[f"{layer}.weight"]
+            a, b = (params[f"{prefix}.lora.{side}"] for side in "ab")
             merged[f"{layer}.weight"] = torch.addmm(weight.flatten(1), b, a).view(weight.shape)
         return merged

@@ -117,11 +117,10 @@ def _agreement(table: Tensor, n: int) -> dict[str, Tensor]:
     mi = (h_rows + h_cols - h_cells).clamp(min=0).masked_fill(unsplit, 0)
     entropy = (h_rows + h_cols) / 2
     chance_mi = expected_mi(counts[0], counts[1], n).masked_fill(unsplit, 0)
+    ari = (both * pairs - rows * cols) / ((rows + cols) / 2 * pairs - rows * cols)
     return {
         "ami": ((mi - chance_mi) / (entropy - chance_mi)).masked_fill(same, 1),
-        "ari": ((both * pairs - rows * cols) / ((rows + cols) / 2 * pairs - rows * cols)).masked_fill(
-            same, 1
-        ),
+        "ari": ari.masked_fill(same, 1),
         "v_measure": (mi / entropy).masked_fill(same, 1),
         "fmi": (both / (rows * cols).sqrt()).where(both > 0, 0),
     }

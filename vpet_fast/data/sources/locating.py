@@ -59,9 +59,8 @@ class ImageFinder:
         def by_path(row: Row) -> list[str]:
             """Look first beside the table, and in a folder that is named after the row's label."""
             name = _nfc(row.written)
-            near = self._whole.get(beside.replace(os.sep, "/") + name) or self._tails.get(
-                f"{row.label}/{name}"
-            )
+            near = self._whole.get(beside.replace(os.sep, "/") + name)
+            near = near or self._tails.get(f"{row.label}/{name}")
             return near or self.by_path(row.written)
 
         for search in (by_path, lambda row: self._by_name(row.written)):
