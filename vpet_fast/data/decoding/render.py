@@ -29,18 +29,7 @@ _BACKWARDS = (3, 4, 7, 8)  # the orientations whose first upright row is stored 
 def load_image(
     source: ImageSource, size: int, value_range: ValueRange | None = None, *, strict: bool = False
 ) -> np.ndarray:
-    """The whole image, upright and in sRGB, resized bicubically to uint8 [3, size, size].
-
-    Args:
-        source: A path, an encoded file's bytes, a PIL image, or an array [H, W] or [H, W, C].
-        size: The side of the result, in pixels.
-        value_range: The sample values that become black and white in an image of more than 8 bits, signed or
-            float. None stands for the file's own range, such as 0 to 65535, or 0 to 1 for floats.
-        strict: Also refuse an image that the range, or laying it over white, would leave nearly blank.
-
-    Raises:
-        ValueError: The image cannot be read. The message gives the cause.
-    """
+    """The whole image as uint8 [3, size, size], upright and in sRGB. Raises ValueError if unreadable."""
     if value_range is not None:
         value_range = check_range(value_range)
 

@@ -75,6 +75,7 @@ def quantize(graph: Graph, layers: Sequence[NodeProto], pixels: np.ndarray) -> G
             op_types_to_quantize=["Conv", *_SCALABLE, "Clip"],
             nodes_to_quantize=sorted(between),
             per_channel=True,
+            reduce_range=True,  # or the sums would overflow on a CPU without VNNI
             activation_type=quantization.QuantType.QUInt8,
         )
         quantized = onnx.load(path)

@@ -17,6 +17,8 @@ from vpet_fast.export.int8.graph import BATCH, Graph
 MIGRATION = 0.8  # the share of the channels' imbalance, as an exponent, that goes to the weights
 HEADROOM = 1.15  # over the calibrated range, since clipping costs far more than a coarser step
 DAMPING = 0.01  # of the inputs' mean square, added to their second moments
+# The largest weight. A CPU without VNNI sums pairs of products in 16 bits, which 2 x 255 x 64 just fits.
+LEVELS = 64
 _ROWS = 8000  # about this many tokens give the second moments
 _BLOCK = 32  # rows of a weight that are rounded between two updates of the rest
 
@@ -60,7 +62,7 @@ def quantize(weight: np.ndarray, extremes: np.ndarray, moments: torch.Tensor) ->
     scaled = HEADROOM * extremes * gains
     low, high = min(scaled.min(), 0), max(scaled.max(), 1e-12)
     step, weight = np.float32((high - low) / 255), weight / gains[:, None]
-    scales = np.abs(weight).max(0).clip(1e-12) / 127
+    scales = np.abs(weight).max(0).clip(1e-12) / LEVELS
     integers = round_together(weight / scales, moments * torch.from_numpy(np.outer(gains, gains)))
     return QuantizedLinear(gains, step, np.uint8(round(-low / step)), integers, scales)
 
@@ -82,7 +84,7 @@ def round_together(weight: np.ndarray, moments: torch.Tensor) -> np.ndarray:
         block, within = rest[own].numpy(), shares[own, own].numpy()
         errors = np.empty_like(block)
         for i in range(len(block)):
-            rounded = np.rint(block[i]).clip(-127, 127)
+            rounded = np.rint(block[i]).clip(-LEVELS, LEVELS)
             errors[i], block[i] = block[i] - rounded, rounded
             block[i + 1 :] -= within[i, i + 1 :, None] * errors[i]
         rest[later].addmm_(shares[own, later].T, torch.from_numpy(errors), alpha=-1)
