@@ -212,7 +212,8 @@ class Bench:
             if hasattr(layer, "merge"):
                 layer.merge()
                 model.set_submodule(name, layer.get_base_layer())
-        pixels = self.pixels(count or (8192 if gpu else 16 * math.ceil(4e10 / self.encoder.arch.flops)))
+        enough = 8192 if gpu else min(1024, 16 * math.ceil(4e10 / self.encoder.arch.flops))
+        pixels = self.pixels(count or enough)
         if photos:
             paths = list(find_images([photos]))
             chosen = [paths[row] for row in np.random.default_rng(0).integers(len(paths), size=len(pixels))]

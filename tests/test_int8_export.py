@@ -67,8 +67,10 @@ def test_it_is_written_from_the_run_alone_and_agrees_on_new_images(runs, kind, o
     onnx.checker.check_model(small, full_check=True)
     assert operator in {node.op_type for node in small.graph.node}
     assert {node.domain for node in small.graph.node} == {""}
-    stored = map(onnx.numpy_helper.to_array, small.graph.initializer)
-    assert 2 * 255 * max(np.abs(each).max().item() for each in stored if each.dtype == np.int8) < 2**15
+    for weight in map(onnx.numpy_helper.to_array, small.graph.initializer):
+        if weight.dtype == np.int8 and weight.ndim > 1:  # no CPU's 16-bit sums of two products overflow
+            inputs = np.moveaxis(weight.astype(int), int(weight.ndim == 4), 0)
+            assert 255 * np.abs(inputs[1:] + inputs[:-1]).max() < 2**15
     assert [each.name for each in small.graph.output] == [each.name for each in large.graph.output]
     assert {p.key: p.value for p in small.metadata_props} == {p.key: p.value for p in large.metadata_props}
     assert (report.bytes, report.float_bytes) == tuple(
@@ -85,7 +87,7 @@ def test_it_is_written_from_the_run_alone_and_agrees_on_new_images(runs, kind, o
     images = [Image.fromarray(each.transpose(1, 2, 0)).resize((size, size)) for each in tinted(TRUTH, seed=9)]
     pixels = np.stack(images).transpose(0, 3, 1, 2)
     ours, theirs = (run_onnx(written[name], pixels) for name in ("onnx-int8", "onnx"))
-    assert 0 < np.median(np.abs(ours - theirs)) < 0.08 * theirs.std()
+    assert 0 < np.median(np.abs(ours - theirs)) < 0.05 * theirs.std()
     assert (ours.argmax(1) == theirs.argmax(1)).mean() >= 0.95
     np.testing.assert_allclose(run_onnx(written["onnx-int8"], pixels[:1]), ours[:1], atol=1e-3 * theirs.std())
 
@@ -162,7 +164,9 @@ def test_rounding_together_is_gptq_and_beats_rounding_alone(seed):
     )
     for i in range(width):
         inverse = np.linalg.inv(moments[i:, i:])
-        expected[i:] -= np.outer(inverse[0] / inverse[0, 0], expected[i] - np.rint(expected[i]).clip(-64, 64))
+        expected[i:] -= np.outer(
+            inverse[0] / inverse[0, 0], expected[i] - np.rint(expected[i]).clip(-127, 127)
+        )
     assert (ours == np.rint(expected)).mean() > 0.95
     assert (x @ (ours - weight)).std() < 0.7 * (x @ (np.rint(weight) - weight)).std()
 

@@ -15,7 +15,7 @@ from onnx import NodeProto
 from onnxruntime import quantization
 from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
-from vpet_fast.export.int8.graph import BATCH, Graph
+from vpet_fast.export.int8.graph import BATCH, Graph, weight_scales
 
 MIGRATION = 0.5  # the share of the channels' imbalance, as an exponent, that goes to a dense layer's weights
 FLOOR = 0.3  # of the median range; a channel that stayed below it may still fire on other images
@@ -64,6 +64,7 @@ def is_layer(graph: Graph, node: NodeProto) -> bool:
 def quantize(graph: Graph, layers: Sequence[NodeProto], pixels: np.ndarray) -> Graph:
     """`graph` with the convolutions `layers` in int8, and with ranges that cover these `pixels`."""
     between = {name for group in _tied_tensors(graph, layers, (*_SCALABLE, "Clip")) for name in group}
+    overrides = {node.input[1]: _channel_scales(graph.constants[node.input[1]]) for node in layers}
     model = graph.model()
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     add_pre_process_metadata(model)  # it is simplified already
@@ -75,12 +76,19 @@ def quantize(graph: Graph, layers: Sequence[NodeProto], pixels: np.ndarray) -> G
             op_types_to_quantize=["Conv", *_SCALABLE, "Clip"],
             nodes_to_quantize=sorted(between),
             per_channel=True,
-            reduce_range=True,  # or the sums would overflow on a CPU without VNNI
             activation_type=quantization.QuantType.QUInt8,
+            extra_options={"TensorQuantOverrides": overrides},
         )
         quantized = onnx.load(path)
     onnx.helper.set_model_props(quantized, metadata)  # without the quantiser's own marks
     return Graph(quantized)
+
+
+def _channel_scales(weight: np.ndarray) -> list[dict[str, object]]:
+    """How onnxruntime is to round each output of a weight. A depthwise layer sums in 32 bits."""
+    rows = weight.transpose(0, 2, 3, 1).reshape(len(weight), -1)
+    scales = weight_scales(np.abs(rows).max(1, keepdims=True) if weight.shape[1] == 1 else rows)
+    return [{"axis": 0, "scale": np.array(scale), "zero_point": np.array(0, np.int8)} for scale in scales]
 
 
 class _Batches(quantization.CalibrationDataReader):

@@ -36,6 +36,14 @@ def simplified(path: Path) -> onnx.ModelProto:
         return onnx.load(options.optimized_model_filepath)
 
 
+def weight_scales(rows: np.ndarray) -> np.ndarray:
+    """[O]: a step for each of the [O, I] `rows`, with which int8 holds its weights and neighbours' sums.
+
+    A CPU without VNNI adds the products of two neighbours in 16 bits, which just fit 255 x 128.
+    """
+    return np.abs(np.hstack([rows, rows[:, 1:] + rows[:, :-1]])).max(1).clip(1e-12) / 127
+
+
 class Graph:
     """A copy of a model's nodes, in the order of running, and its constants as arrays."""
 

@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from onnx import NodeProto, TensorProto, helper
 
-from vpet_fast.export.int8.graph import BATCH, Graph
+from vpet_fast.export.int8.graph import BATCH, Graph, weight_scales
 
 MIGRATION = 0.8  # the share of the channels' imbalance, as an exponent, that goes to the weights
 HEADROOM = 1.15  # over the calibrated range, since clipping costs far more than a coarser step
 DAMPING = 0.01  # of the inputs' mean square, added to their second moments
-# The largest weight. A CPU without VNNI sums pairs of products in 16 bits, which 2 x 255 x 64 just fits.
-LEVELS = 64
 _ROWS = 8000  # about this many tokens give the second moments
 _BLOCK = 32  # rows of a weight that are rounded between two updates of the rest
 
@@ -62,7 +60,7 @@ def quantize(weight: np.ndarray, extremes: np.ndarray, moments: torch.Tensor) ->
     scaled = HEADROOM * extremes * gains
     low, high = min(scaled.min(), 0), max(scaled.max(), 1e-12)
     step, weight = np.float32((high - low) / 255), weight / gains[:, None]
-    scales = np.abs(weight).max(0).clip(1e-12) / LEVELS
+    scales = weight_scales(weight.T)
     integers = round_together(weight / scales, moments * torch.from_numpy(np.outer(gains, gains)))
     return QuantizedLinear(gains, step, np.uint8(round(-low / step)), integers, scales)
 
@@ -71,6 +69,7 @@ def round_together(weight: np.ndarray, moments: torch.Tensor) -> np.ndarray:
     """Rounds the [I, O] `weight` to int8 a row at a time, and lets the later rows make up for each error.
 
     The errors are weighed by the inputs' [I, I] second `moments`, so it is x @ weight that stays close.
+    Neighbouring rows keep to the limit of `weight_scales`.
     """
     moments = moments / moments.diagonal().mean().clamp(min=1e-30) + DAMPING * torch.eye(len(moments))
     # With inverse(moments) = U.T @ U, an error e in row i is best undone by e * U[i, j] / U[i, i] in row j.
@@ -78,13 +77,13 @@ def round_together(weight: np.ndarray, moments: torch.Tensor) -> np.ndarray:
     factor = torch.linalg.cholesky(moments.flip(0, 1).double()).float().flip(0, 1)
     shares = torch.linalg.solve_triangular(factor, torch.eye(len(factor)), upper=True)
     shares /= shares.diagonal().clone()[:, None]
-    rest = torch.tensor(weight)
+    rest, rounded = torch.tensor(weight), np.zeros_like(weight[0])
     for start in range(0, len(rest), _BLOCK):
         own, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
         block, within = rest[own].numpy(), shares[own, own].numpy()
         errors = np.empty_like(block)
         for i in range(len(block)):
-            rounded = np.rint(block[i]).clip(-LEVELS, LEVELS)
+            rounded = np.rint(block[i]).clip(-127 - rounded, 127 - rounded).clip(-127, 127)
             errors[i], block[i] = block[i] - rounded, rounded
             block[i + 1 :] -= within[i, i + 1 :, None] * errors[i]
         rest[later].addmm_(shares[own, later].T, torch.from_numpy(errors), alpha=-1)
