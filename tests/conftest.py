@@ -4,6 +4,7 @@ import functools
 import gc
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def pytest_collection_finish():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
     gc.freeze()  # or every collection of garbage would walk through all the libraries
 
 

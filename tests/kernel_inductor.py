@@ -85,6 +85,8 @@ def build(module, inputs):
     """Returns the code that would launch a recorded graph, and the binaries of its kernels."""
     with _an_h100():
         code = _cuda_code(module, inputs)
-        sources = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL)
-        kernels = [getattr(PyCodeCache.load(source), name) for name, source in sources]
+        sources = re.findall(
+            r"^(import triton\n[^']*?^@triton_heuristics.*?^def (\w+).*?)^(?=\S)", code, re.S | re.M
+        )
+        kernels = [getattr(PyCodeCache.load(source), name) for source, name in sources]
         return code, [kernel._precompile_config(kernel.configs[0]).kernel for kernel in kernels]

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from typing import Any
 
 import click
@@ -45,4 +46,10 @@ def main() -> None:
     """A classifier from a few labelled images and many unlabelled ones."""
     # Searching PyTorch's objects for cycles again and again, and at exit, is a quarter of a short command.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_end_quickly)
+
+
+def _end_quickly() -> None:
+    """Leaves all objects to the operating system, and keeps Triton from reporting them as leaks."""
+    gc.freeze()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -158,7 +158,7 @@ def _down_backward(
     part = (trial * tl.num_programs(1) + tl.program_id(1)) * PART
     store_tile(d_down + part, k, n, RANK, D, D, sum_down)
     if d_bias is not None:
-        tl.store(d_bias + part + k, tl.sum(sum_bias, 0), (k < RANK) & (tl.program_id(0) == 0))
+        tl.store(d_bias + part + k, tl.sum(sum_bias, 0), k < tl.where(tl.program_id(0) == 0, RANK, 0))
 
 
 @triton.jit
